@@ -1,0 +1,125 @@
+/* shm._core: its functions, and the types that it offers. _core.pyi documents them. */
+#define IMPORTS_NUMPY
+#include "python.h"
+
+#include "arrays.h"
+#include "copy.h"
+#include "ring.h"
+#include "vector.h"
+
+bool import_numpy(void) { return PyArray_ImportNumPyAPI() == 0; }
+
+static PyObject *core_board_bytes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int size;
+    Py_ssize_t mailbox_bytes, slot_bytes;
+    if (!PyArg_ParseTuple(args, "inn:board_bytes", &size, &mailbox_bytes, &slot_bytes))
+        return NULL;
+    return PyLong_FromSize_t(board_bytes(size, mailbox_bytes, slot_bytes));
+}
+
+static PyObject *core_rings_bytes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int size;
+    Py_ssize_t ring_bytes;
+    if (!PyArg_ParseTuple(args, "in:rings_bytes", &size, &ring_bytes))
+        return NULL;
+    return PyLong_FromSize_t(rings_bytes(size, ring_bytes));
+}
+
+static PyObject *core_dtype_code(PyObject *Py_UNUSED(module), PyObject *array)
+{
+    dtype_code code;
+    if (!import_numpy())
+        return NULL;
+    if (!PyArray_Check(array) || !dtype_code_of((PyArrayObject *)array, &code))
+        return PyErr_Format(PyExc_TypeError, "expected a numpy array");
+    return PyLong_FromUnsignedLong(code.hash);
+}
+
+static PyObject *core_copy(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer to, from;
+    int streaming = 0;
+    if (!PyArg_ParseTuple(args, "w*y*|p:copy", &to, &from, &streaming))
+        return NULL;
+    if (to.len == from.len) {
+        Py_BEGIN_ALLOW_THREADS(streaming ? copy_streaming : copy)
+        (to.buf, from.buf, to.len);
+        Py_END_ALLOW_THREADS
+    } else {
+        PyErr_Format(PyExc_ValueError, "cannot copy %zd bytes into %zd", from.len, to.len);
+    }
+    PyBuffer_Release(&to);
+    PyBuffer_Release(&from);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *core_sleep_on(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer word;
+    unsigned int expected;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "y*Id:sleep_on", &word, &expected, &seconds))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    futex_sleep(word.buf, expected, seconds * 1e9);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&word);
+    Py_RETURN_NONE;
+}
+
+static PyObject *core_wake(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer word;
+    if (!PyArg_ParseTuple(args, "y*:wake", &word))
+        return NULL;
+    futex_wake(word.buf);
+    PyBuffer_Release(&word);
+    Py_RETURN_NONE;
+}
+
+static PyObject *core_choose_vectors(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int portable;
+    if (!PyArg_ParseTuple(args, "p:choose_vectors", &portable))
+        return NULL;
+    vector_choose(portable);
+    Py_RETURN_NONE;
+}
+
+static PyObject *core_vector_level(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    return PyUnicode_FromString(use_avx2 ? "avx2" : "portable");
+}
+
+static PyMethodDef functions[] = {
+    {"board_bytes", core_board_bytes, METH_VARARGS, NULL},
+    {"rings_bytes", core_rings_bytes, METH_VARARGS, NULL},
+    {"dtype_code", core_dtype_code, METH_O, NULL},
+    {"copy", core_copy, METH_VARARGS, NULL},
+    {"sleep_on", core_sleep_on, METH_VARARGS, NULL},
+    {"wake", core_wake, METH_VARARGS, NULL},
+    {"choose_vectors", core_choose_vectors, METH_VARARGS, NULL},
+    {"vector_level", core_vector_level, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "shm._core",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    vector_choose(false);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddType(module, &exchange_type) < 0 ||
+                   PyModule_AddType(module, &rings_type) < 0 ||
+                   PyModule_AddStringConstant(module, "MESSAGE_HEADER", MESSAGE_FORMAT) < 0 ||
+                   PyModule_AddIntMacro(module, MAX_RANKS) < 0))
+        Py_CLEAR(module);
+    return module;
+}

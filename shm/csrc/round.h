@@ -1,0 +1,52 @@
+/* Rounds: every rank fills its mailbox or slot, arrives, and waits until all have.
+ *
+ * Arriving hands the other ranks the right to read what this rank wrote for the round. It also
+ * hands back what they wrote for the round before. So once a round is complete, the other
+ * mailbox and slot are free to fill, and no call needs a closing barrier.
+ */
+#pragma once
+
+#include "wait.h"
+
+/* One rank's view of a board; see layout.h. */
+typedef struct {
+    int rank, size;
+    uint32_t round; /* the last one that this rank arrived at */
+    size_t mailbox_bytes, mailbox_stride, slot_bytes;
+    bell *bell;
+    seat *seats;
+    char *mailboxes, *slots;
+} board;
+
+size_t board_bytes(int size, size_t mailbox_bytes, size_t slot_bytes);
+
+/* `round` is where counting starts: 0, or just below the wrap to test that. */
+board board_at(char *memory, int rank, int size, size_t mailbox_bytes, size_t slot_bytes,
+               uint32_t round);
+
+static inline header *header_of(const board *b, int rank, uint32_t round)
+{
+    return (header *)(b->mailboxes + (2 * rank + round % 2) * b->mailbox_stride);
+}
+
+static inline char *mailbox_of(const board *b, int rank, uint32_t round)
+{
+    return (char *)(header_of(b, rank, round) + 1);
+}
+
+static inline char *slot_of(const board *b, int rank, uint32_t round)
+{
+    return b->slots + (2 * rank + round % 2) * b->slot_bytes;
+}
+
+static inline bool has_arrived(const board *b, int rank)
+{
+    header *theirs = header_of(b, rank, b->round);
+    return atomic_load_explicit(&theirs->round, memory_order_acquire) == b->round; /* [round] */
+}
+
+/* Arrives at the next round and waits for the others. False if the waiter gave up. */
+bool round_run(board *, waiter *);
+
+void seat_leave(board *);
+bool seat_is_empty(const board *, int rank);
