@@ -1,0 +1,1 @@
+"""This machine and this process: who is alive, where sockets live, what runs at exit."""

@@ -1,0 +1,73 @@
+"""Closes what a program leaves open: once, in the right order, and never in a forked child."""
+
+import atexit
+import enum
+import os
+import sys
+import weakref
+from collections.abc import Callable
+
+
+class Stage(enum.IntEnum):
+    """The order at exit: peers must learn that this rank is gone before a server lingers."""
+
+    GROUPS = 0
+    CLIENTS = 1
+    SERVERS = 2
+
+
+class Closer:
+    """Calls `close` when it is called, when `owner` is collected, or at exit.
+
+    A forked child never calls `close`; it calls `disown` as soon as it starts.
+    """
+
+    def __init__(
+        self,
+        owner: object,
+        stage: Stage,
+        close: Callable[[], object],
+        disown: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.stage = stage
+        self.disown = disown
+        self._close = close
+        self._owner = weakref.ref(owner, lambda _: self())
+        _open[self] = os.getpid()
+        _hook_multiprocessing()
+
+    def __call__(self) -> None:
+        if _open.pop(self, None) == os.getpid():
+            self._close()
+
+
+_open: dict[Closer, int] = {}
+_hooked: set[int] = set()
+
+
+def _disown_all() -> None:
+    for closer in _open.copy():
+        closer.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
+
+def ending_by_exception() -> bool:
+    return getattr(sys, "last_value", None) is not None
+
+
+@atexit.register
+def close_all() -> None:
+    for closer in sorted(_open.copy(), key=lambda closer: closer.stage):
+        closer()
+
+
+def _hook_multiprocessing() -> None:
+    """Its children end through `os._exit`, which skips `atexit`."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process() and os.getpid() not in _hooked:
+        from multiprocessing.util import Finalize
+
+        _hooked.add(os.getpid())
+        Finalize(None, close_all, exitpriority=-100)

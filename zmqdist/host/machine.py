@@ -1,0 +1,27 @@
+"""Facts about the machine that tuning and rendezvous depend on."""
+
+import functools
+import os
+
+from zmqdist.host.process import pid_namespace
+from zmqdist.units import MIB, to_bytes, variable
+
+
+def host_id() -> str:
+    """Equal in processes that can share memory and see each other die."""
+    memory = os.stat("/dev/shm").st_dev if os.path.isdir("/dev/shm") else None
+    return variable("ZMQDIST_HOST_ID") or f"{pid_namespace()}/{memory}"
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+@functools.cache
+def cache_bytes(level: int) -> int:
+    """The size of the second- or third-level cache, or a common size if the kernel does not say."""
+    try:
+        with open(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size") as size:
+            return to_bytes(size.read(), "a cache's size")
+    except (OSError, ValueError):
+        return {2: MIB, 3: 32 * MIB}[level]

@@ -1,0 +1,66 @@
+"""Whether another process is alive, according to the kernel.
+
+Sockets cannot tell, because a forked child keeps them open, and `kill(pid, 0)` calls a zombie
+alive. /proc needs no descriptor for each peer, and shows a death as it begins: a pidfd or a lock
+reports it only once the process's memory has been torn down, which can take longer than 100 ms.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+
+import msgspec
+
+_EXITING_OR_DUMPING_CORE = 0x4 | 0x200  # PF_EXITING | PF_DUMPCORE
+_STATE, _FLAGS, _START_TIME = 0, 6, 19  # fields of /proc/PID/stat, counted after the name
+
+
+class Process(msgspec.Struct, frozen=True, array_like=True):
+    """Names a process for good: its start time tells it from a later one with the same id."""
+
+    pid: int
+    started: int
+    namespace: str
+
+    @classmethod
+    def of(cls, pid: int) -> Process:
+        status = _status(pid)
+        return cls(pid, int(status[_START_TIME]) if status else -1, pid_namespace())
+
+    @classmethod
+    def current(cls) -> Process:
+        return cls.of(os.getpid())
+
+    def is_dead(self) -> bool:
+        """False for a process that cannot be seen from here, such as one on another host."""
+        if self.namespace != pid_namespace():
+            return False
+        try:
+            status = _status(self.pid)
+        except OSError:  # out of descriptors, say; that tells nothing about the peer
+            return False
+        return (
+            not status
+            or int(status[_START_TIME]) != self.started
+            or status[_STATE] in b"ZX"
+            or bool(int(status[_FLAGS]) & _EXITING_OR_DUMPING_CORE)
+        )
+
+
+def _status(pid: int) -> list[bytes]:
+    try:
+        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            return os.read(fd, 1024).rpartition(b")")[2].split(None, _START_TIME + 1)
+        finally:
+            os.close(fd)
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+@functools.cache
+def pid_namespace() -> str:
+    """Equal in two processes if an id means the same process to both."""
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"

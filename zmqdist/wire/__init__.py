@@ -1,0 +1,1 @@
+"""ZeroMQ sockets with their traps disarmed. Nothing else imports zmq."""
