@@ -1,0 +1,1 @@
+"""The parts of torch.distributed.elastic that scripts use directly."""

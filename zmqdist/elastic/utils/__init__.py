@@ -1,0 +1,1 @@
+"""Named as in torch: `store` for meeting on a store, `logging` for `get_logger`."""

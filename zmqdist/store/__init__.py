@@ -1,0 +1,1 @@
+"""Key-value stores that processes share, and how ranks find each other through one."""

@@ -1,0 +1,75 @@
+"""A client's connection to a store's server."""
+
+import contextlib
+import os
+import time
+from typing import Any
+
+import msgspec
+
+from zmqdist.errors import DistError, DistNetworkError
+from zmqdist.host.process import Process
+from zmqdist.store.protocol import Request, StoreTimeoutError, decode_reply, encode_request
+from zmqdist.store.server import Welcome
+from zmqdist.wire.requester import DisconnectedError, Requester
+
+_GRACE = 1.0  # the server reports timeouts, since it knows what is missing; this is for its silence
+
+
+class Connection:
+    """A request is sent once and never again, so nothing can be applied twice."""
+
+    def __init__(self, endpoint: str, seconds: float, *, worker: bool = False) -> None:
+        self.endpoint = endpoint
+        self._requester = Requester(endpoint)
+        self._name = os.urandom(8).hex()
+        self._ended: str | None = None
+        self.welcome = self._say_hello(seconds, worker)
+
+    def execute(self, request: Request, grace: float = _GRACE) -> Any:
+        deadline = time.monotonic() + request.timeout + grace
+
+        def check() -> None:
+            if self._ended or self.welcome.process.is_dead():
+                raise DisconnectedError
+            if time.monotonic() > deadline:
+                raise StoreTimeoutError(
+                    f"timeout after {request.timeout:g} s: the store at {self.endpoint} "
+                    f"does not answer, and may still apply this {request.op}"
+                )
+
+        if not self._ended:
+            try:
+                return decode_reply(self._requester.request([encode_request(request)], check)[0])
+            except DisconnectedError:
+                self._end("is gone: its server has stopped or died")
+        raise DistNetworkError(f"the store at {self.endpoint} {self._ended}")
+
+    def close(self) -> None:
+        with contextlib.suppress(DistError):
+            self.execute(Request("bye", [self._name]), grace=0.25)
+        self._end("is closed")
+
+    def _end(self, reason: str) -> None:
+        self._ended = self._ended or reason
+        self._requester.close()
+
+    def _say_hello(self, seconds: float, worker: bool) -> Welcome:
+        """Waits for a server to appear. Unlike other requests, this one is safe to repeat."""
+        deadline = time.monotonic() + seconds
+        card = msgspec.msgpack.encode(Process.current())
+        hello = encode_request(Request("hello", [self._name], [card], int(worker)))
+
+        def check() -> None:
+            if time.monotonic() > deadline:
+                raise DistNetworkError(
+                    f"timeout after {seconds:g} s: no zmqdist store answers at {self.endpoint}; "
+                    "check the address, and that its host has started"
+                )
+
+        while True:
+            try:
+                reply = self._requester.request([hello], check)
+                return msgspec.convert(decode_reply(reply[0]), Welcome)
+            except DisconnectedError:
+                check()

@@ -1,0 +1,201 @@
+"""A store in a file: a log of requests that every user replays into a table of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import mmap
+import os
+import stat
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shm._core import sleep_on, wake
+from shm.claim import remove
+from zmqdist.errors import DistStoreError
+from zmqdist.host.lifetime import Closer, Stage
+from zmqdist.store.base import Store
+from zmqdist.store.protocol import Request, decode_request, encode_request
+from zmqdist.store.table import WRITES, Blocked, Table
+
+_MAGIC = b"zmqdist1"
+_HEADER = struct.Struct("<8sQII")
+_LENGTH = struct.Struct("<I")
+_TURN, _PRESENCE = 0, 1  # the bytes that are locked: by one user at a time, and by all of them
+_LONGEST_SLEEP = 0.25  # a wake-up does not reach another host, or a thread that Ctrl-C is for
+
+
+class FileStore(Store):
+    """A store in a file that is missing or empty at first, and that its last user removes.
+
+    With `world_size`, the file stays until that many users have come and gone. What a killed job
+    left in it is discarded.
+    """
+
+    def __init__(self, file_name: str | os.PathLike[str], world_size: int = -1) -> None:
+        self.path = os.fspath(file_name)
+        self._handle = _Handle(_Log(os.path.abspath(os.path.expanduser(self.path)), world_size))
+
+    def close(self) -> None:
+        self._handle.close()
+
+    def _execute(self, request: Request) -> Any:
+        deadline = time.monotonic() + request.timeout
+        log = self._handle.log()
+        while True:
+            result, end = log.apply(request)
+            if not isinstance(result, Blocked):
+                return result
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise result.timed_out(request.timeout)
+            log.sleep_past(end, min(left, _LONGEST_SLEEP))
+
+
+class _Handle:
+    """What a store and its clones share. A forked child opens the file anew, for its own locks."""
+
+    def __init__(self, log: _Log) -> None:
+        self._adopt(log)
+
+    def log(self) -> _Log:
+        if self._pid != os.getpid():
+            self._adopt(_Log(self._log.path, self._log.world_size, counted=False))
+        return self._log
+
+    def _adopt(self, log: _Log) -> None:
+        self._log, self._pid = log, os.getpid()
+        self.close = Closer(self, Stage.CLIENTS, log.close)
+
+
+class _Header(NamedTuple):
+    magic: bytes = _MAGIC
+    end: int = _HEADER.size  # moved after a record is written, so a torn one is never read
+    users_ever: int = 0
+    users_open: int = 0
+
+
+class _Log:
+    def __init__(self, path: str, world_size: int, counted: bool = True) -> None:
+        self.path, self.world_size = path, world_size
+        self._counted = counted
+        self._fd: int = -1
+        self._threads = threading.RLock()
+        self._table, self._replayed = Table(), _HEADER.size
+        while not self._open():
+            pass
+        self._end_word = memoryview(mmap.mmap(self._fd, _HEADER.size))[len(_MAGIC) :]
+
+    def apply(self, request: Request) -> tuple[Any, int]:
+        """The result, and where the log ended then."""
+        with self._turn():
+            header = self._header()
+            try:
+                self._replay(header.end)
+                result = self._table.apply(request)
+                if request.op in WRITES and not isinstance(result, Blocked):
+                    self._append(request, header)
+            except DistStoreError:
+                raise
+            except BaseException:  # the table may be ahead of the file
+                self._table, self._replayed = Table(), _HEADER.size
+                raise
+            return result, self._replayed
+
+    def sleep_past(self, end: int, seconds: float) -> None:
+        sleep_on(self._end_word, end % 2**32, seconds)
+
+    def close(self) -> None:
+        with contextlib.suppress(DistStoreError), self._turn():
+            header = self._header()
+            self._write_header(header._replace(users_open=header.users_open - self._counted))
+            last = self._is_alone() and header.users_ever >= self.world_size
+            if last and os.fstat(self._fd).st_nlink:
+                remove(self.path)
+            self._lock(fcntl.F_UNLCK, _PRESENCE)
+        with self._threads:
+            fd, self._fd = self._fd, -1
+            os.close(fd)
+
+    def _open(self) -> bool:
+        """False if the last user removed the file just as we came."""
+        try:
+            self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise DistStoreError(f"cannot open the store {self.path}: {error.strerror}") from None
+        joined = False
+        try:
+            with self._turn():
+                joined = self._join()
+        finally:
+            if not joined:
+                os.close(self._fd)
+        return joined
+
+    def _join(self) -> bool:
+        status = os.fstat(self._fd)
+        if not status.st_nlink:
+            return False
+        header = self._header() if status.st_size or not stat.S_ISREG(status.st_mode) else _Header()
+        if header.users_open and self._is_alone():  # its users were killed
+            header = _Header()
+        self._write_header(
+            _Header(_MAGIC, header.end, *(count + self._counted for count in header[2:]))
+        )
+        self._lock(fcntl.F_RDLCK, _PRESENCE)
+        return True
+
+    def _replay(self, end: int) -> None:
+        while self._replayed < end:
+            (length,) = _LENGTH.unpack(os.pread(self._fd, _LENGTH.size, self._replayed))
+            record = os.pread(self._fd, length, self._replayed + _LENGTH.size)
+            self._table.apply(decode_request(memoryview(record)))
+            self._replayed += _LENGTH.size + length
+
+    def _append(self, request: Request, header: _Header) -> None:
+        record = encode_request(request)
+        unwritten, end = memoryview(_LENGTH.pack(len(record)) + record), header.end
+        while unwritten:
+            written = os.pwrite(self._fd, unwritten, end)
+            unwritten, end = unwritten[written:], end + written
+        self._write_header(header._replace(end=end))
+        self._replayed = end
+        wake(self._end_word)
+
+    def _header(self) -> _Header:
+        data = os.pread(self._fd, _HEADER.size, 0)
+        if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+            raise DistStoreError(
+                f"{self.path} is not a zmqdist store; "
+                f"remove it if it is stale, or name another file"
+            )
+        return _Header(*_HEADER.unpack(data))
+
+    def _write_header(self, header: _Header) -> None:
+        os.pwrite(self._fd, _HEADER.pack(*header), 0)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._threads:
+            if self._fd < 0:
+                raise DistStoreError(f"the store {self.path} is closed")
+            try:
+                self._lock(fcntl.F_WRLCK, _TURN)
+                yield
+            except OSError as error:
+                raise DistStoreError(f"cannot use the store {self.path}: {error}") from None
+            finally:
+                self._lock(fcntl.F_UNLCK, _TURN)
+
+    def _is_alone(self) -> bool:
+        return self._lock(fcntl.F_WRLCK, _PRESENCE, fcntl.F_OFD_GETLK) == fcntl.F_UNLCK
+
+    def _lock(self, kind: int, byte: int, command: int = fcntl.F_OFD_SETLKW) -> int:
+        """These locks belong to the open file, so two stores in one process exclude each other."""
+        answer = fcntl.fcntl(
+            self._fd, command, struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, 1, 0)
+        )
+        return int(struct.unpack_from("h", answer)[0])

@@ -1,0 +1,89 @@
+"""Somebody else's store, such as torch's, behind our methods and errors."""
+
+import math
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from zmqdist.errors import DistNetworkError, DistStoreError, QueueEmptyError
+from zmqdist.store.base import DEFAULT_TIMEOUT, Store
+from zmqdist.store.protocol import Request, shown
+from zmqdist.store.table import Blocked
+from zmqdist.units import to_seconds
+
+_ERRORS = {kind.__name__: kind for kind in (DistNetworkError, DistStoreError, QueueEmptyError)}
+_LONGEST_PAUSE = 0.01
+
+
+def adapt(store: Any) -> Store:
+    if isinstance(store, Store) and type(store)._execute is not Store._execute:
+        return store
+    if not all(hasattr(store, method) for method in ("set", "get", "add", "check", "compare_set")):
+        raise TypeError(f"expected a store, not {type(store).__name__}")
+    return _ForeignStore(store)
+
+
+class _ForeignStore(Store):
+    """Waits by asking again: torch's own waits ignore Ctrl-C and log every timeout."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._seconds = to_seconds(getattr(store, "timeout", DEFAULT_TIMEOUT))
+
+    def _execute(self, request: Request) -> Any:
+        try:
+            return self._translate(request)
+        except RuntimeError as error:
+            ours = _ERRORS.get(type(error).__name__)
+            if ours is None or isinstance(error, ours):
+                raise
+            raise ours(str(error)) from error
+
+    def _translate(self, request: Request) -> Any:
+        store, keys = self._store, request.keys
+        match request.op:
+            case "set":
+                for key, value in zip(keys, request.values, strict=True):
+                    store.set(key, value)
+            case "wait" | "get":
+                _poll(
+                    lambda: store.check(keys),
+                    lambda: "the keys " + shown([key for key in keys if not store.check([key])]),
+                    request.timeout,
+                )
+                return [store.get(key) for key in keys] if request.op == "get" else None
+            case "check":
+                return store.check(keys)
+            case "add":
+                return store.add(keys[0], request.number)
+            case "list_keys" | "num_keys":
+                found = [
+                    k.removeprefix(keys[0]) for k in store.list_keys() if k.startswith(keys[0])
+                ]
+                return found if request.op == "list_keys" else len(found)
+            case "queue_pop":
+                if not math.isinf(request.timeout):
+                    store.set_timeout(timedelta(seconds=request.timeout))
+                return store.queue_pop(keys[0], bool(request.number))
+            case "arrive":
+                count = store.add(keys[0], 1)
+                return count + -count % request.number
+            case "pass":
+                _poll(
+                    lambda: store.add(keys[0], 0) >= request.number,
+                    lambda: f"the barrier {keys[0]!r}",
+                    request.timeout,
+                )
+            case _:
+                return getattr(store, request.op)(keys[0], *request.values)
+        return None
+
+
+def _poll(ready: Callable[[], bool], reason: Callable[[], str], seconds: float) -> None:
+    start = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - start
+        if waited >= seconds:
+            raise Blocked("", reason).timed_out(seconds)
+        time.sleep(min(waited, _LONGEST_PAUSE))

@@ -1,0 +1,294 @@
+"""Ranks meet on a store, check that they belong together, and swap a few small messages.
+
+They append to one log, each entry under the next free key. All read the same entries in the same
+order, so all come to the same verdict. Attempts are numbered, so a store can host any number.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+import msgspec
+from msgspec.msgpack import decode, encode
+
+from zmqdist.errors import (
+    DistBackendError,
+    DistError,
+    DistNetworkError,
+    DistTimeoutError,
+    PeerFailedError,
+    name_ranks,
+)
+from zmqdist.host import folder
+from zmqdist.host.process import Process
+from zmqdist.store.launched import launched_processes
+from zmqdist.store.prefix import PrefixStore
+from zmqdist.store.protocol import StoreTimeoutError
+from zmqdist.store.rendezvous import Place
+
+_SLICE = 0.04
+_GRACE = 3.0  # how long a doomed meeting stays open, so that ranks on their way hear why
+_RECENT = 30.0  # how long its outcome concerns those who come after that
+
+
+class Card(msgspec.Struct, tag=True):
+    """A rank announces itself. `settings` must be equal on all ranks; `payload` need not."""
+
+    rank: int
+    size: int
+    process: Process
+    settings: dict[str, str]
+    payload: bytes
+    nonce: bytes
+
+
+class _Message(msgspec.Struct, tag=True):
+    rank: int
+    step: int
+    payload: bytes
+
+
+class _Failure(msgspec.Struct, tag=True):
+    message: str
+    dead: list[int] = []
+    late: list[int] = []
+
+    def error(self) -> DistError:
+        if self.dead:
+            return PeerFailedError(self.message, self.dead)
+        return (
+            DistTimeoutError(self.message, self.late)
+            if self.late
+            else DistBackendError(self.message)
+        )
+
+
+class _Outcome(msgspec.Struct):
+    cards: list[Card]
+    failure: _Failure | None
+    time: float
+
+
+_Entry = Card | _Message | _Failure
+_decode_entry = msgspec.msgpack.Decoder(_Entry).decode
+
+
+class Meeting:
+    """Use it in a `with` block, so that an exception on one rank reaches the others.
+
+    `names` are the ranks as errors should call them. `expected` are their processes, if known.
+    """
+
+    def __init__(
+        self,
+        place: Place,
+        topic: str,
+        seconds: float,
+        names: Sequence[int] | None = None,
+        expected: Sequence[Process] = (),
+    ) -> None:
+        self._place = place
+        self._store = PrefixStore(f"zmqdist/{topic}", place.store)
+        self._title = f"rendezvous for {topic.partition('/')[0]}"
+        self._seconds = seconds
+        self._deadline = time.monotonic() + seconds
+        self._names = names or range(place.size)
+        self._expected = expected
+        self._attempt: int | None = None
+        self._position = self._step = 0
+        self._cards: list[Card] = []
+        self._messages: dict[tuple[int, int], bytes] = {}
+        self._failure: _Failure | None = None
+
+    def join(self, settings: Mapping[str, str], payload: bytes = b"") -> list[Card]:
+        """Wait for every rank, and return their cards in rank order."""
+        rank, size = self._place.rank, self._place.size
+        card = Card(rank, size, Process.current(), dict(settings), payload, os.urandom(8))
+        self._expected = self._expected or launched_processes(self._place.store, size)
+        suspicion = self._announce(card)
+        give_up_at = time.monotonic() + _GRACE
+        conflict = None
+        while not self._is_complete():
+            if not conflict and (conflict := _conflict(self._cards, self._names)):
+                give_up_at = time.monotonic() + _GRACE
+            everyone_knows = len(self._cards) >= max(other.size for other in self._cards)
+            overdue = time.monotonic() > min(give_up_at, self._deadline)
+            if conflict and (everyone_knows or overdue):
+                self._fail(_Failure(f"{self._title}: {_conflict(self._cards, self._names)}"))
+            if suspicion and overdue and len(self._cards) == 1:
+                self._fail(_Failure(f"{self._title}: {suspicion}"))
+            self._wait(set(range(size)) - {other.rank for other in self._cards})
+        if card not in self._cards:
+            self._attempt = None  # the others are complete without us; do not disturb them
+            raise DistBackendError(f"{self._title}: {_conflict([*self._cards, card], self._names)}")
+        self._conclude()
+        return sorted(self._cards, key=lambda other: other.rank)
+
+    def all_gather(self, payload: bytes) -> list[bytes]:
+        return self._collect(range(self._place.size), payload)
+
+    def broadcast(self, payload: bytes) -> bytes:
+        """Rank 0's payload."""
+        return self._collect([0], payload)[0]
+
+    def await_failure(self) -> NoReturn:
+        """For a rank that sees the effect of another's failure before its report."""
+        give_up_at = time.monotonic() + _GRACE
+        while time.monotonic() < give_up_at:
+            self._wait(set())
+        raise DistBackendError(f"{self._title}: rank 0's shared memory cannot be found from here")
+
+    def __enter__(self) -> Meeting:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        if self._attempt is not None and not self._failure:
+            me = self._names[self._place.rank]
+            with contextlib.suppress(DistError):
+                self._fail(_Failure(f"{self._title}: rank {me} gave up: {error!r}", dead=[me]))
+        folder.sweep()
+        if isinstance(error, DistNetworkError) and self._place.hosted_by_rank_0:
+            dead = [rank for rank in self._dead() if rank != 0] or [0]
+            raise PeerFailedError(
+                f"{self._title}: {name_ranks(dead)} died or left", dead
+            ) from error
+
+    # The log
+
+    def _append(self, entry: _Entry) -> None:
+        mine = encode(entry)
+        while True:
+            found = self._store.compare_set(self._next_key(), b"", mine)
+            self._absorb(found)
+            if found == mine:
+                return
+
+    def _read(self, seconds: float) -> bool:
+        try:
+            self._absorb(self._store._call("get", [self._next_key()], [], timeout=seconds)[0])
+        except StoreTimeoutError:
+            return False
+        return True
+
+    def _next_key(self) -> str:
+        return f"{self._attempt}/{self._position}"
+
+    def _absorb(self, data: bytes) -> None:
+        self._position += 1
+        match _decode_entry(data):
+            case Card() as card if not self._failure and not self._is_complete():
+                self._cards.append(card)
+            case _Message(rank, step, payload):
+                self._messages[step, rank] = payload
+            case _Failure() as failure if not self._failure:
+                self._failure = failure
+
+    def _is_complete(self) -> bool:
+        cards = self._cards
+        return bool(cards) and len(cards) == cards[0].size and not _conflict(cards, self._names)
+
+    # Steps
+
+    def _announce(self, card: Card) -> str | None:
+        """Enter the current attempt. Returns a doubt that the one before it raises, if any."""
+        while True:
+            attempt = self._store.add("attempt", 0)
+            suspicion = self._look_back(attempt - 1, card)
+            self._attempt, self._position, self._cards = attempt, 0, []
+            self._append(card)
+            earlier = [other for other in self._cards if other != card]
+            rank_taken = any(other.rank == card.rank for other in earlier)
+            if self._failure:
+                self._conclude()
+            elif rank_taken and all(other.process.is_dead() for other in earlier):
+                self._store.compare_set("attempt", str(attempt), str(attempt + 1))  # a killed job's
+            else:
+                return suspicion
+            self._failure = None
+
+    def _look_back(self, attempt: int, card: Card) -> str | None:
+        """Was that attempt the one that this process is late for?"""
+        key = f"{attempt}/outcome"
+        if attempt < 0 or not self._store.check([key]):
+            return None
+        outcome = decode(self._store.get(key), type=_Outcome)
+        cards = outcome.cards
+        if time.time() - outcome.time > _RECENT or any(c.process == card.process for c in cards):
+            return None
+        if all(other.size != card.size for other in cards):
+            return None
+        if not outcome.failure:
+            alive = not any(other.process.is_dead() for other in cards)
+            return _conflict([*cards, card], self._names) if alive else None
+        awaited = all(other.rank != card.rank for other in cards) and not outcome.failure.late
+        if awaited and self._store.add(f"{attempt}/told/{card.rank}", 1) == 1:
+            raise outcome.failure.error()
+        return None
+
+    def _collect(self, ranks: Sequence[int], payload: bytes) -> list[bytes]:
+        self._step += 1
+        self._deadline = max(self._deadline, time.monotonic() + _GRACE)
+        if self._place.rank in ranks:
+            self._append(_Message(self._place.rank, self._step, payload))
+        while missing := {rank for rank in ranks if (self._step, rank) not in self._messages}:
+            self._wait(missing)
+        return [self._messages[self._step, rank] for rank in ranks]
+
+    def _wait(self, missing: set[int]) -> None:
+        """Read one more entry, or find out why none comes."""
+        if self._failure:
+            self._fail(self._failure)
+        if self._read(_SLICE):
+            return
+        dead = self._dead()
+        if dead and not self._read(0.001):  # they may have done their part and left
+            self._fail(_Failure(f"{self._title}: {name_ranks(dead)} died or left", dead=dead))
+        if not dead and missing and time.monotonic() > self._deadline:
+            late = [self._names[rank] for rank in missing]
+            problem = f"{name_ranks(late)} did not arrive within {self._seconds:g} s"
+            self._fail(_Failure(f"{self._title}: {problem}", late=late))
+
+    def _dead(self) -> list[int]:
+        processes = dict(enumerate(self._expected)) | {c.rank: c.process for c in self._cards}
+        known = range(self._place.size)
+        return [self._names[r] for r, p in processes.items() if r in known and p.is_dead()]
+
+    def _fail(self, failure: _Failure) -> NoReturn:
+        """The first failure in the log is everybody's."""
+        if not self._failure:
+            self._append(failure)
+        self._conclude()
+        raise (self._failure or failure).error()
+
+    def _conclude(self) -> None:
+        if self._failure or self._place.rank == 0:
+            outcome = _Outcome(self._cards, self._failure, time.time())
+            self._store.compare_set(f"{self._attempt}/outcome", b"", encode(outcome))
+        assert self._attempt is not None
+        self._store.compare_set("attempt", str(self._attempt), str(self._attempt + 1))
+
+
+def _conflict(cards: list[Card], names: Sequence[int]) -> str | None:
+    def called(rank: int) -> int:
+        return names[rank] if rank < len(names) else rank
+
+    described = [{"the world size": str(card.size), **card.settings} for card in cards]
+    for setting in described[0]:
+        holders: dict[str | None, list[int]] = {}
+        for card, settings in zip(cards, described, strict=True):
+            holders.setdefault(settings.get(setting), []).append(called(card.rank))
+        if len(holders) > 1:
+            sides = ", ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
+            return f"the ranks disagree on {setting}: {sides}"
+    rank, claims = Counter(card.rank for card in cards).most_common(1)[0]
+    if claims > 1:
+        pids = " and ".join(str(card.process.pid) for card in cards if card.rank == rank)
+        return f"processes {pids} both claim rank {called(rank)}; give each its own RANK"
+    return None

@@ -1,0 +1,155 @@
+"""From an `init_method` or the environment to a store, a rank and a world size."""
+
+import operator
+import os
+import threading
+import time
+import zlib
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote
+
+from zmqdist.errors import DistNetworkError, DistTimeoutError
+from zmqdist.host import folder
+from zmqdist.store.base import Store
+from zmqdist.store.client import ZmqStore
+from zmqdist.store.file import FileStore
+from zmqdist.store.foreign import adapt
+from zmqdist.store.server import LINGER_SECONDS, Server, State
+from zmqdist.units import to_whole, variable
+from zmqdist.wire import endpoint as endpoints
+
+_FORMS = "env://, tcp://HOST:PORT, ipc:///PATH or file:///PATH"
+_ADVICE = "start the program with 'zmqdist run -n N', or set it on every rank"
+
+
+class Place(NamedTuple):
+    """Where ranks meet, and who this one is."""
+
+    store: Store
+    rank: int
+    size: int
+    hosted_by_rank_0: bool = False
+
+
+def find_place(init_method: str | None, store: Any, rank: int, size: int, seconds: float) -> Place:
+    """A `rank` or `size` of -1 is taken from the URL, or else from the environment."""
+    if store is not None and init_method is not None:
+        raise ValueError("give either init_method or store, not both")
+    scheme, address, query = _split(init_method or "env://")
+    rank, size = _number(rank, "rank", query), _number(size, "world_size", query)
+    check_rank(rank, size)
+    folder.sweep()
+
+    if store is not None:
+        return Place(adapt(store), rank, size)
+    if scheme == "file":
+        return Place(FileStore(unquote(address)), rank, size)
+    if scheme == "env" and (launchers := variable("ZMQDIST_STORE")):
+        return Place(ZmqStore(launchers, timeout=seconds), rank, size)
+    endpoint = _local_endpoint() if scheme == "env" else endpoints.parse(f"{scheme}://{address}")
+    store = _host(endpoint, seconds) if rank == 0 else _visit(endpoint, seconds)
+    return Place(store, rank, size, hosted_by_rank_0=True)
+
+
+def check_rank(rank: int, size: int) -> None:
+    if size < 1:
+        raise ValueError(f"the world size must be at least 1, not {size}")
+    if not 0 <= rank < size:
+        raise ValueError(f"rank {rank} is not in a world of {size}; ranks go from 0 to {size - 1}")
+
+
+def _split(url: str) -> tuple[str, str, dict[str, str]]:
+    if not isinstance(url, str):
+        raise TypeError(f"init_method must be a str, not {type(url).__name__}")
+    scheme, separator, rest = url.strip().partition("://")
+    address, _, query = rest.partition("?")
+    scheme = scheme.lower()
+    if (
+        not separator
+        or scheme not in ("env", "tcp", "ipc", "file")
+        or not (address or scheme == "env")
+    ):
+        raise ValueError(f"init_method must be {_FORMS}, not {url!r}")
+    options = {name.strip(): value for name, value in parse_qsl(query, keep_blank_values=True)}
+    if unknown := options.keys() - {"rank", "world_size", "use_libuv"}:
+        raise ValueError(f"{url!r} may set rank and world_size, but not {min(unknown)!r}")
+    return scheme, address, options
+
+
+def _number(given: int, name: str, query: dict[str, str]) -> int:
+    try:
+        if operator.index(given) != -1:
+            return operator.index(given)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {given!r}") from None
+    if name in query:
+        return to_whole(query[name], f"{name} in the URL")
+    text = variable(name.upper())
+    if text is None:
+        raise ValueError(f"{name.upper()} is not set; pass {name}=, {_ADVICE}")
+    return to_whole(text, name.upper())
+
+
+def _required(name: str) -> str:
+    value = variable(name)
+    if value is None:
+        raise ValueError(f"env:// needs {name}, which is not set; {_ADVICE}")
+    return value
+
+
+def _local_endpoint() -> str:
+    """MASTER_ADDR and MASTER_PORT only name the job. Under torchrun, torch has the port itself."""
+    host = _required("MASTER_ADDR").lower().replace("localhost", "127.0.0.1")
+    port = to_whole(_required("MASTER_PORT"), "MASTER_PORT")
+    if not 0 <= port <= 65535:
+        raise ValueError(f"MASTER_PORT must lie between 0 and 65535, not {port}")
+    network = os.stat("/proc/self/ns/net").st_ino
+    return endpoints.private(f"env-{zlib.crc32(f'{host} {network}'.encode()):08x}-{port}")
+
+
+def _state(store: ZmqStore) -> State:
+    return store._handle.connection.welcome.state
+
+
+def _host(endpoint: str, seconds: float) -> Store:
+    """Serve the store, unless one that an earlier group left there can be shared."""
+    deadline = time.monotonic() + min(seconds, LINGER_SECONDS + 1)
+    while True:
+        threads = threading.enumerate()
+        ours = any(isinstance(t, Server) and t.endpoint == endpoint for t in threads)
+        refusal = endpoints.address_in_use(endpoint)
+        if not ours:
+            try:
+                return ZmqStore(endpoint, is_master=True, timeout=seconds)
+            except endpoints.AddressInUseError:
+                pass
+        try:
+            store = ZmqStore(endpoint, timeout=0.5)
+        except DistNetworkError:
+            if ours:
+                continue  # it has just stopped
+            return ZmqStore(endpoint, is_master=True, timeout=seconds)
+        if ours or _state(store) is State.RETIRED:
+            store.set_timeout(seconds)
+            return store
+        store.close()
+        if _state(store) is State.SERVING or time.monotonic() > deadline:
+            raise refusal
+        time.sleep(0.05)
+
+
+def _visit(endpoint: str, seconds: float) -> Store:
+    """Connect to rank 0's store, and not to that of a job which is just ending."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            store = ZmqStore(endpoint, timeout=max(deadline - time.monotonic(), 0.01))
+        except DistNetworkError as error:
+            if time.monotonic() < deadline:
+                raise
+            raise DistTimeoutError(f"rank 0 did not arrive: {error}", [0]) from None
+        if _state(store) is not State.EXITING:
+            store.set_timeout(seconds)
+            return store
+        store.close()
+        time.sleep(0.05)

@@ -1,0 +1,164 @@
+"""The thread that serves a table on a ROUTER socket, for as long as somebody needs it."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import math
+import threading
+import time
+from collections import deque
+from typing import Any
+
+import msgspec
+
+from zmqdist.errors import DistStoreError
+from zmqdist.host.lifetime import Closer, Stage, ending_by_exception
+from zmqdist.host.process import Process
+from zmqdist.store import protocol
+from zmqdist.store.parking import Parked, Parking
+from zmqdist.store.protocol import Request
+from zmqdist.store.table import Blocked, Table
+from zmqdist.wire.router import Delivery, Message, Router
+
+LINGER_SECONDS = 10.0
+_LINGER_AFTER_EXCEPTION = 1.0  # enough for the others to read why a rendezvous failed
+_TICK = 0.1
+_BACKLOG = 16  # unread replies for each connection; more are dropped, to bound memory
+_log = logging.getLogger(__name__)
+
+
+class State(str, enum.Enum):
+    SERVING = "serving"
+    RETIRED = "retired"  # its host is done with it; it stops when the clients are too
+    EXITING = "exiting"  # the same, but its process is ending and will not wait for long
+
+
+class Welcome(msgspec.Struct, array_like=True):
+    process: Process
+    state: State
+
+
+class Server(threading.Thread):
+    def __init__(self, endpoint: str, expected_workers: int = 0) -> None:
+        super().__init__(name="zmqdist-store", daemon=True)
+        for other in threading.enumerate():
+            if isinstance(other, Server) and other.endpoint == endpoint:
+                other._make_way()
+        self._router = Router(endpoint, longest_frame=protocol.LONGEST_MESSAGE, backlog=_BACKLOG)
+        self.endpoint: str = self._router.endpoint
+        self.state = State.SERVING
+        self.absent_workers = expected_workers
+        self.workers_came = threading.Event()
+        self._stop_at = math.inf
+        self._clients: dict[str, Process] = {}
+        self._changed: deque[str] = deque()
+        self._table = Table(self._changed.append)
+        self._parking = Parking()
+        self._closer = Closer(self, Stage.SERVERS, self._linger)
+        self.start()
+
+    def retire(self, within: float = math.inf) -> None:
+        """Stop once the clients have gone, or after `within` seconds."""
+        self._stop_at = min(self._stop_at, time.monotonic() + within)
+        if self.state is State.SERVING:
+            self.state = State.RETIRED
+
+    def run(self) -> None:
+        try:
+            while self.state is State.SERVING or self._is_needed():
+                now = time.monotonic()
+                for parked in self._parking.overdue(now):
+                    self._resume(parked, overdue=True)
+                message = self._router.receive(min(_TICK, self._parking.next_deadline() - now))
+                if message:
+                    self._handle(message)
+                else:
+                    self._forget_dead_clients()
+                while self._changed:
+                    for parked in self._parking.waiting_for(self._changed.popleft()):
+                        self._resume(parked)
+        finally:
+            self._router.close()
+            self._table, self._parking = Table(), Parking()
+
+    def _make_way(self) -> None:
+        if self.state is not State.SERVING:
+            self.retire(0)
+            self.join()
+
+    def _linger(self) -> None:
+        self.state = State.EXITING
+        self.retire(_LINGER_AFTER_EXCEPTION if ending_by_exception() else LINGER_SECONDS)
+        if self.is_alive() and self is not threading.current_thread():
+            self.join()
+
+    def _is_needed(self) -> bool:
+        return bool(self._clients or self.absent_workers > 0) and time.monotonic() < self._stop_at
+
+    def _forget_dead_clients(self) -> None:
+        if self.state is not State.SERVING:
+            self._clients = {name: p for name, p in self._clients.items() if not p.is_dead()}
+
+    def _handle(self, message: Message) -> None:
+        try:
+            if len(message.body) != 1:
+                raise DistStoreError(f"a request is one frame, not {len(message.body)}")
+            request = protocol.decode_request(message.body[0])
+            result = (
+                self._greet(request) if request.op in _GREETINGS else self._table.apply(request)
+            )
+            if isinstance(result, Blocked):
+                seconds = request.timeout if request.timeout > 0 else math.inf
+                parked = Parked(message._replace(body=[]), request, time.monotonic() + seconds)
+                self._parking.admit(parked)
+                self._parking.wait_for(parked, result.key)
+            else:
+                self._answer(message, request, result)
+        except DistStoreError as error:
+            self._refuse(message, error)
+
+    def _resume(self, parked: Parked, overdue: bool = False) -> None:
+        try:
+            result = self._table.apply(parked.request)
+            if not isinstance(result, Blocked):
+                self._answer(parked.message, parked.request, result)
+            elif overdue:
+                raise result.timed_out(parked.request.timeout)
+            else:
+                self._parking.wait_for(parked, result.key)
+                return
+        except DistStoreError as error:
+            self._refuse(parked.message, error)
+        self._parking.dismiss(parked)
+
+    def _answer(self, message: Message, request: Request, result: Any) -> None:
+        delivery = self._router.reply(message.envelope, [protocol.encode_result(result)])
+        if delivery is not Delivery.SENT:
+            _log.debug("nobody reads the reply to %r: %s", request.op, delivery.name)
+            if request.op == "queue_pop":
+                self._table.put_back(request.keys[0], result)
+
+    def _refuse(self, message: Message, error: DistStoreError) -> None:
+        self._router.reply(message.envelope, [protocol.encode_error(error)])
+
+    def _greet(self, request: Request) -> Welcome | None:
+        """Clients say hello and bye, so that the server knows when it may stop."""
+        try:
+            (name,) = request.keys
+            if request.op == "bye":
+                self._clients.pop(name, None)
+                return None
+            (card,) = request.values
+            process = msgspec.msgpack.decode(card, type=Process)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise DistStoreError(f"malformed {request.op}: {error}") from None
+        if name not in self._clients and request.number:
+            self.absent_workers -= 1
+            if self.absent_workers <= 0:
+                self.workers_came.set()
+        self._clients[name] = process
+        return Welcome(Process.current(), self.state)
+
+
+_GREETINGS = ("hello", "bye")
