@@ -1,0 +1,114 @@
+"""Any array or CPU tensor, as a numpy array on the same memory. Never imports torch."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+"""numpy has no bfloat16, so torch's is viewed as this. The C core treats it like ml_dtypes'."""
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def as_array(value: Any, what: str, *, writable: bool = False) -> Array:
+    """A view, never a copy. `what` names the argument in errors."""
+    array = value if type(value) is np.ndarray else _view(value, what, writable)
+    if array.dtype.hasobject:
+        raise TypeError(
+            f"{what} has dtype {array.dtype}, which holds Python objects; "
+            "send those with broadcast_value or all_gather_values"
+        )
+    if writable and not array.flags.writeable:
+        raise ValueError(f"{what} is read-only, but the result is written to it")
+    if writable and not array.flags.c_contiguous and _repeats_elements(array):
+        raise ValueError(f"{what} has elements that share memory, so it cannot hold the result")
+    return array
+
+
+def contiguous(array: Array) -> Array:
+    """The array itself if the C core can use it, otherwise a copy."""
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def bytes_of(array: Array) -> Array:
+    """The memory of a contiguous array."""
+    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "bfloat16" if dtype == BFLOAT16 else str(dtype)
+
+
+def describe(array: Array) -> str:
+    """For messages: "float32[3, 4]"."""
+    return f"{dtype_name(array.dtype)}{list(array.shape)}"
+
+
+def _repeats_elements(array: Array) -> bool:
+    return any(n > 1 and step == 0 for n, step in zip(array.shape, array.strides, strict=True))
+
+
+def _view(value: Any, what: str, writable: bool) -> Array:
+    if is_tensor(value):
+        return _view_tensor(value, what, writable)
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise TypeError(f"{what} is a masked array, and its mask would not travel")
+        return np.asarray(value)
+    try:
+        return np.asarray(memoryview(value))
+    except (TypeError, ValueError):
+        pass
+    if hasattr(value, "__dlpack__"):
+        if value.__dlpack_device__()[0] != 1:
+            raise ValueError(f"{what} is not in the CPU's memory, and zmqdist is CPU only")
+        return np.from_dlpack(value)
+    raise TypeError(f"{what} must be a numpy array or a CPU tensor, not {type(value).__name__}")
+
+
+class _TensorMemory:
+    """`Tensor.numpy()` would forbid resizing the storage for good, which FSDP needs to do."""
+
+    def __init__(self, tensor: Any) -> None:
+        width = tensor.element_size()
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": f"|V{width}",
+            "shape": tuple(tensor.shape),
+            "strides": None
+            if tensor.is_contiguous()
+            else tuple(s * width for s in tensor.stride()),
+        }
+
+
+def _view_tensor(tensor: Any, what: str, writable: bool) -> Array:
+    if not tensor.is_cpu:
+        raise ValueError(f"{what} is on the device {tensor.device}, and zmqdist is CPU only")
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError(f"{what} is not a dense tensor")
+    if tensor.is_conj() or tensor.is_neg():
+        if writable:
+            raise ValueError(f"{what} is a lazily conjugated view; call resolve_conj() on it")
+        tensor = tensor.resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    native = name in _NUMPY_NAMES
+    dtype = np.dtype(name) if native else np.dtype([(name, f"<u{tensor.element_size()}")])
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype)
+    if not tensor.data_ptr():
+        raise TypeError(f"{what} is a {type(tensor).__name__} with no memory of its own")
+    return np.asarray(_TensorMemory(tensor)).view(dtype)
+
+
+_NUMPY_NAMES = frozenset(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)

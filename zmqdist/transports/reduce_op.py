@@ -1,0 +1,77 @@
+"""The reductions: which dtypes each is defined for, and what it means in plain numpy."""
+
+import enum
+import functools
+from typing import Any
+
+import numpy as np
+
+from zmqdist.tensors import Array, dtype_name
+
+
+class ReduceOp(enum.IntEnum):
+    """How `all_reduce` and its kin combine the ranks' arrays, element by element."""
+
+    SUM = 0
+    AVG = 1
+    PRODUCT = 2
+    MIN = 3
+    MAX = 4
+    BAND = 5
+    BOR = 6
+    BXOR = 7
+
+
+_MEANINGS = {  # the function, and the dtype kinds that it is defined for
+    ReduceOp.SUM: (np.add, "biufc"),
+    ReduceOp.AVG: (np.add, "fc"),
+    ReduceOp.PRODUCT: (np.multiply, "biufc"),
+    ReduceOp.MIN: (np.minimum, "biuf"),
+    ReduceOp.MAX: (np.maximum, "biuf"),
+    ReduceOp.BAND: (np.bitwise_and, "biu"),
+    ReduceOp.BOR: (np.bitwise_or, "biu"),
+    ReduceOp.BXOR: (np.bitwise_xor, "biu"),
+}
+
+
+def checked_op(op: Any, dtype: np.dtype[Any]) -> ReduceOp:
+    """Takes ours, torch's, or a name such as "sum"."""
+    if not isinstance(op, ReduceOp):
+        name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", None)
+        if not isinstance(name, str):
+            raise TypeError(f"op must be a ReduceOp, not {op!r}")
+        if name.strip().upper() not in ReduceOp.__members__:
+            raise ValueError(f"op must be one of {', '.join(ReduceOp.__members__)}, not {name!r}")
+        op = ReduceOp[name.strip().upper()]
+    kind = "f" if _is_bfloat16(dtype) else dtype.kind if dtype.isbuiltin != 2 else "V"
+    if kind not in _MEANINGS[op][1]:
+        raise TypeError(f"ReduceOp.{op.name} has no meaning for {dtype_name(dtype)}")
+    return ReduceOp(op)
+
+
+def combine(op: ReduceOp, dtype: np.dtype[Any], pieces: list[Array]) -> Array:
+    """Reduce the bytes of each rank's piece in rank order. Half precision is done in float32."""
+    with np.errstate(all="ignore"):
+        values = [_widen(piece, dtype) for piece in pieces]
+        result: Array = functools.reduce(_MEANINGS[op][0], values)
+        if op is ReduceOp.AVG:
+            result = result.view(result.real.dtype) / len(pieces)
+        return _narrow(result, dtype).view(np.uint8)
+
+
+def _is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "V" and dtype_name(dtype) == "bfloat16"
+
+
+def _widen(piece: Array, dtype: np.dtype[Any]) -> Array:
+    if _is_bfloat16(dtype):
+        return (piece.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return piece.view(dtype).astype(np.float32) if dtype == np.float16 else piece.view(dtype)
+
+
+def _narrow(values: Array, dtype: np.dtype[Any]) -> Array:
+    if _is_bfloat16(dtype):
+        bits = values.view(np.uint32)
+        rounded = np.where(np.isnan(values), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
+        return (rounded >> 16).astype(np.uint16)
+    return values.astype(np.float16) if dtype == np.float16 else values

@@ -1,0 +1,78 @@
+"""The one table that picks a transport, and every tuned size. bench/sweep.py sets them.
+
+| The largest piece of a call    | Transport |
+|--------------------------------|-----------|
+| below `zmq_below`              | zmq       |
+| otherwise, up to `mailbox`     | mailbox   |
+| larger                         | segment   |
+
+Where each peer gets a different piece, they share the mailbox, so its limit is divided by their
+number. The C core makes the two comparisons, to keep Python out of small calls.
+"""
+
+import sys
+
+import msgspec
+
+from zmqdist.host.machine import cache_bytes
+from zmqdist.units import KIB, MIB
+
+TRANSPORTS = ("zmq", "mailbox", "segment")
+
+DEFAULT_THRESHOLD = 0  # the mailbox beats ZeroMQ at every size
+ALWAYS = sys.maxsize
+ZMQ_CHUNK = 1 * MIB
+
+_FIRST_BUDGET = 16 * MIB
+_SUBGROUP_BUDGET = 4 * MIB
+_LEAST_BUDGET = 256 * KIB
+
+
+class Sizes(msgspec.Struct, frozen=True):
+    """In bytes. Rank 0 chooses them for the whole group."""
+
+    zmq_below: int
+    mailbox: int
+    slot: int
+    """A chunk: the most that a rank stages in one round."""
+    slice_from: int
+    """From here on each rank reduces only a slice of each chunk."""
+    stream_from: int
+    """From here on outputs are written past the cache."""
+    ring: int
+    """For each pair of ranks: `send`'s mailbox."""
+    wide_ring: int
+    """For each pair of ranks that has sent more than fits there: `send`'s segment."""
+
+    @property
+    def inline(self) -> int:
+        return min(self.mailbox, self.ring // 4)
+
+
+def budget_for(earlier_groups: int, free: int) -> int:
+    """The memory for a new group's slots. Later groups get less, so that a hundred fit in 64 MB."""
+    share = _SUBGROUP_BUDGET >> (earlier_groups - 1) // 2 if earlier_groups else _FIRST_BUDGET
+    return min(max(share, _LEAST_BUDGET), free // 4)
+
+
+def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
+    # A chunk and its source should fit in the core's own cache together.
+    slot = _power_of_two(budget // (2 * ranks), 4 * KIB, cache_bytes(2) // 2)
+    return Sizes(
+        zmq_below=min(threshold, ALWAYS),
+        mailbox=_power_of_two(slot // 8, 1 * KIB, 8 * KIB),
+        slot=slot,
+        slice_from=128 * KIB // max(1, ranks - 1) ** 2,
+        stream_from=cache_bytes(3) // 2 // ranks,
+        ring=_power_of_two(budget // (8 * ranks**2), 128, 32 * KIB),
+        wide_ring=_power_of_two(budget // ranks**2, 16 * KIB, cache_bytes(2)),
+    )
+
+
+def sizes_without_shared_memory(ranks: int) -> Sizes:
+    """Enough for the rounds that order and check the calls; every payload goes by ZeroMQ."""
+    return msgspec.structs.replace(sizes_for(ranks, ALWAYS, _LEAST_BUDGET), slot=0)
+
+
+def _power_of_two(size: int, least: int, most: int) -> int:
+    return 1 << max(least, min(size, most)).bit_length() - 1
