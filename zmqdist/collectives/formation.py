@@ -1,0 +1,143 @@
+"""Forming a group: meet on the store, agree on settings, and share one segment."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import warnings
+import weakref
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.msgpack import decode, encode
+
+import shm
+from zmqdist import __version__
+from zmqdist.collectives.link import Link
+from zmqdist.collectives.options import Options
+from zmqdist.collectives.watch import Watch
+from zmqdist.errors import DistBackendError
+from zmqdist.host import folder
+from zmqdist.host.machine import host_id, usable_cores
+from zmqdist.host.process import Process
+from zmqdist.host.program import program_id
+from zmqdist.store.base import Store
+from zmqdist.store.meeting import Card, Meeting
+from zmqdist.store.rendezvous import Place
+from zmqdist.transports import memory, table
+from zmqdist.transports.courier import Courier
+from zmqdist.units import format_bytes
+from zmqdist.wire import endpoint as endpoints
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Family:
+    """What a group and the subgroups made from it have in common."""
+
+    store: Store
+    token: str = ""
+    processes: dict[int, Process] = field(default_factory=dict)
+    crowded: bool = False
+    same_program: bool = True
+    warned: bool = False
+    watches: weakref.WeakSet[Watch] = field(default_factory=weakref.WeakSet)
+
+
+class _Facts(msgspec.Struct):
+    host: str
+    cores: list[int]
+    program: str
+    folder: str
+
+
+def form(
+    place: Place, names: tuple[int, ...], name: str, topic: str, options: Options, family: Family
+) -> Link:
+    """`names` are the members' global ranks. Returns once all of them have attached."""
+    if place.size > shm.MAX_RANKS:
+        raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks, not {place.size}")
+    expected = [family.processes[member] for member in names if member in family.processes]
+    settings = {"zmqdist's version": __version__, "shm_threshold": f"{options.threshold} B"}
+    facts = _Facts(host_id(), usable_cores(), program_id(), folder.path())
+
+    with (
+        contextlib.ExitStack() as on_failure,
+        Meeting(place, topic, options.seconds, names, expected) as meeting,
+    ):
+        cards = meeting.join(settings, encode(facts))
+        everyone = [decode(card.payload, type=_Facts) for card in cards]
+        if len({other.host for other in everyone}) > 1:
+            raise DistBackendError(
+                "the ranks are on different hosts, or do not share /dev/shm and process ids; "
+                "a group must be on one machine"
+            )
+        if not family.token:
+            _found(family, names, cards, everyone)
+
+        segment, offer = _share_segment(meeting, place, options, family)
+        try:
+            mapped = memory.Memory(segment, offer.sizes, place.rank, names, family.crowded)
+            on_failure.callback(mapped.close)
+            processes = [card.process for card in cards]
+            watch = Watch(
+                f"group {name!r}", place.rank, names, processes, options.seconds, family.watches
+            )
+            courier = _courier(place.rank, cards, everyone) if offer.sizes.zmq_below else None
+            link = Link(mapped, watch, courier, options._first_round)
+            on_failure.callback(link.close)
+            meeting.all_gather(b"attached")
+        finally:
+            segment.unlink()
+            folder.remove_if_empty()
+        if offer.shortage:
+            _warn_once(family, offer.shortage)
+        on_failure.pop_all()
+    _log.debug("rank %d of %d joined group %r with %r", place.rank, place.size, name, offer.sizes)
+    return link
+
+
+def _found(family: Family, names: tuple[int, ...], cards: list[Card], facts: list[_Facts]) -> None:
+    family.token = cards[0].nonce.hex()
+    family.processes = {name: card.process for name, card in zip(names, cards, strict=True)}
+    family.crowded = len(cards) > len({core for rank in facts for core in rank.cores})
+    family.same_program = len({rank.program for rank in facts}) == 1
+
+
+def _share_segment(
+    meeting: Meeting, place: Place, options: Options, family: Family
+) -> tuple[shm.Segment, memory.Offer]:
+    if place.rank != 0:
+        offer = decode(meeting.broadcast(b""), type=memory.Offer)
+        try:
+            return shm.Segment.attach(offer.name), offer
+        except FileNotFoundError:
+            meeting.await_failure()  # somebody has given up and removed it
+    budget = table.budget_for(len(family.watches), shm.free_bytes())
+    sizes = table.sizes_for(place.size, options.threshold, budget)
+    segment, offer = memory.create(place.size, msgspec.structs.replace(sizes, **options._sizes))
+    try:
+        meeting.broadcast(encode(offer))
+    except BaseException:
+        segment.unlink()
+        raise
+    return segment, offer
+
+
+def _courier(rank: int, cards: list[Card], facts: list[_Facts]) -> Courier:
+    paths = [os.path.join(f.folder, card.nonce.hex()) for card, f in zip(cards, facts, strict=True)]
+    return Courier(rank, [endpoints.parse(f"ipc://{path}") for path in paths])
+
+
+def _warn_once(family: Family, shortage: str) -> None:
+    if not family.warned:
+        family.warned = True
+        warnings.warn(
+            f"no shared memory could be had ({shortage}; {format_bytes(shm.free_bytes())} free in "
+            "/dev/shm), so zmqdist sends everything through ZeroMQ, which is slower. "
+            "In Docker, raise --shm-size.",
+            RuntimeWarning,
+            stacklevel=5,
+        )

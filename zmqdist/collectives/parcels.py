@@ -1,0 +1,151 @@
+"""Moves pickled objects between the ranks of a group, whatever their sizes.
+
+In one round each rank tells the others what it has: a small object itself, the sizes of a larger
+one, or that it has failed. Then each rank's stream moves, and its arrays one by one.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from zmqdist.collectives.group import ProcessGroup
+from zmqdist.collectives.link import Link
+from zmqdist.errors import DistBackendError
+from zmqdist.pickling import Packed, Packer, unpack
+from zmqdist.tensors import Array
+
+NOTHING: Any = object()
+"""In place of an object: this rank sends none, or got none."""
+
+_WHOLE, _SIZES, _FAILED = b"W", b"S", b"F"
+_SIZE = struct.Struct("<QI")  # the manifest's bytes, and the number of buffers
+_EMPTY = np.empty(0, np.uint8)
+_LONGEST_ERROR = 1000
+
+
+def spread(group: ProcessGroup, operation: str, value: Any, keep_own: bool = True) -> list[Any]:
+    """Send `value` to every rank; return what each sent."""
+    link, rank = group._link, group._rank
+    link.watch.raise_if_forked()
+    parcels, error = _pack(group, [value])
+    head = _head(link, parcels, error)
+
+    def task() -> list[Packed | None]:
+        heads = link.swap_bytes(operation, head)
+        if all(head[:1] == _WHOLE for head in heads):
+            return [Packed(head[1:], []) if head[1:] else None for head in heads]
+        _raise_failures(group, operation, heads, error)
+        own = _parts(parcels[0]) if head[:1] == _SIZES else []
+
+        def move(step: int, outputs: list[Array]) -> None:
+            part = own[step] if step < len(own) else _EMPTY
+            if not keep_own:
+                outputs[rank] = part
+            link.call("all_gather", outputs, part)
+
+        sizes = [_SIZE.unpack(head[1:]) if head[:1] == _SIZES else (0, 0) for head in heads]
+        moved = _move(sizes, max(count for _, count in sizes), move, None if keep_own else rank)
+        return [
+            Packed(head[1:], []) if head[:1] == _WHOLE and head[1:] else parcel
+            for head, parcel in zip(heads, moved, strict=True)
+        ]
+
+    received = link.turns.run(task)
+    if not keep_own:
+        received[rank] = None
+    return [unpack(*parcel) if parcel else NOTHING for parcel in received]
+
+
+def route(group: ProcessGroup, operation: str, values: Sequence[Any]) -> list[Any]:
+    """Send `values[i]` to rank i; return what each rank sent to this one."""
+    link = group._link
+    link.watch.raise_if_forked()
+    parcels, error = _pack(group, values)
+    parts = [_parts(parcel) for parcel in parcels]
+    head = _FAILED + _text(error) if error else _SIZES + b"".join(map(_sizes, parts))
+
+    def move(step: int, outputs: list[Array]) -> None:
+        link.call("all_to_all", outputs, [p[step] if step < len(p) else _EMPTY for p in parts])
+
+    def task() -> list[Packed | None]:
+        heads = link.swap_bytes(operation, head)
+        _raise_failures(group, operation, heads, error)
+        table = [list(_SIZE.iter_unpack(head[1:])) for head in heads]
+        most = max(count for row in table for _, count in row)
+        return _move([row[group._rank] for row in table], most, move, None)
+
+    return [unpack(*parcel) if parcel else NOTHING for parcel in link.turns.run(task)]
+
+
+def _pack(
+    group: ProcessGroup, values: Sequence[Any]
+) -> tuple[list[Packed | None], Exception | None]:
+    same_program = group._family.same_program
+    try:
+        return [None if v is NOTHING else Packer(same_program).pack(v) for v in values], None
+    except Exception as error:
+        return [None] * len(values), error
+
+
+def _head(link: Link, parcels: list[Packed | None], error: Exception | None) -> bytes:
+    (parcel,) = parcels
+    if error:
+        return _FAILED + _text(error)
+    if parcel is None:
+        return _WHOLE
+    if not parcel.buffers and not link.sizes.zmq_below and len(parcel.stream) < link.sizes.mailbox:
+        return _WHOLE + parcel.stream
+    return _SIZES + _SIZE.pack(8 * len(parcel.buffers) + len(parcel.stream), len(parcel.buffers))
+
+
+def _text(error: Exception) -> bytes:
+    return f"{type(error).__name__}: {error}".encode(errors="replace")[:_LONGEST_ERROR]
+
+
+def _raise_failures(
+    group: ProcessGroup, operation: str, heads: list[bytes], own: Exception | None
+) -> None:
+    failures = [
+        f"rank {name} could not pickle its object ({head[1:].decode(errors='replace')})"
+        for name, head in zip(group._names, heads, strict=True)
+        if head[:1] == _FAILED
+    ]
+    if failures:
+        raise DistBackendError(f"{operation}: {'; '.join(failures)}") from own
+
+
+def _parts(parcel: Packed | None) -> list[Array]:
+    """The manifest, which is the buffers' sizes and then the stream; and the buffers."""
+    if parcel is None:
+        return []
+    lengths = np.array([len(buffer) for buffer in parcel.buffers], "<u8").tobytes()
+    parts = [memoryview(lengths + parcel.stream), *parcel.buffers]
+    return [np.frombuffer(part, np.uint8) for part in parts]
+
+
+def _sizes(parts: list[Array]) -> bytes:
+    return _SIZE.pack(len(parts[0]), len(parts) - 1) if parts else _SIZE.pack(0, 0)
+
+
+def _move(
+    sizes: Sequence[tuple[int, ...]],
+    most_buffers: int,
+    move: Callable[[int, list[Array]], None],
+    skipped: int | None,
+) -> list[Packed | None]:
+    manifests: list[Array] = [np.empty(size, np.uint8) for size, _ in sizes]
+    move(0, manifests)
+    buffers: list[list[Any]] = []
+    for source, (manifest, (_, count)) in enumerate(zip(manifests, sizes, strict=True)):
+        lengths = np.frombuffer(manifest, "<u8", count) if source != skipped else ()
+        buffers.append([np.empty(int(length), np.uint8) for length in lengths])
+    for index in range(most_buffers):
+        move(1 + index, [own[index] if index < len(own) else _EMPTY for own in buffers])
+    return [
+        Packed(manifest[8 * count :].tobytes(), own) if size else None
+        for manifest, (size, count), own in zip(manifests, sizes, buffers, strict=True)
+    ]

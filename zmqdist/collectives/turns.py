@@ -1,0 +1,91 @@
+"""Keeps a group's collectives in order, whichever threads start them.
+
+The exchange's `owner` is the thread whose turn it is. While it is 0, blocking calls go straight
+to the C core; otherwise the core declines them, and they queue up here.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shm import Exchange
+from zmqdist.errors import DistBackendError
+from zmqdist.futures import Future
+
+T = TypeVar("T")
+_IDLE_SECONDS = 2.0
+
+
+class Turns:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._lock = threading.RLock()  # a finalizer may close the group while we hold it
+        self._changed = threading.Condition(self._lock)
+        self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._worker: int | None = None
+
+    def run(self, task: Callable[[], T]) -> T:
+        """On the calling thread, unless earlier work is still under way."""
+        exchange, me = self._exchange, threading.get_ident()
+        if exchange.runner == me:
+            raise DistBackendError("a collective was called from inside another on the same group")
+        if exchange.owner == me:
+            return task()
+        try:
+            with self._lock:
+                if not exchange.owner:
+                    exchange.owner = me
+            if exchange.owner != me:
+                return self.submit(task).wait()
+            self._let_direct_call_finish()
+            return task()
+        finally:
+            if exchange.owner == me:
+                self._pass_on()
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        if self._worker == threading.get_ident():
+            # A future's callback. Running its work at once puts that at the same place on every
+            # rank, and lets the callback wait for it.
+            future._run(task)
+            return future
+        with self._lock:
+            self._queue.append((task, future))
+            if not self._exchange.owner:
+                self._pass_on()
+        return future
+
+    def drain(self, seconds: float | None) -> None:
+        if threading.get_ident() not in (self._exchange.owner, self._exchange.runner):
+            with self._lock:
+                self._changed.wait_for(lambda: not self._exchange.owner, seconds)
+
+    def _pass_on(self) -> None:
+        with self._lock:
+            if self._queue and self._worker is None:
+                worker = threading.Thread(target=self._work, name="zmqdist-group", daemon=True)
+                worker.start()
+                self._worker = worker.ident
+            self._exchange.owner = (self._worker or 0) if self._queue else 0
+            self._changed.notify_all()
+
+    def _work(self) -> None:
+        me = threading.get_ident()
+        while True:
+            with self._lock:
+                if not self._changed.wait_for(lambda: self._exchange.owner == me, _IDLE_SECONDS):
+                    self._worker = None
+                    return
+                task, future = self._queue.popleft()
+            self._let_direct_call_finish()
+            future._run(task)
+            del task, future
+            self._pass_on()
+
+    def _let_direct_call_finish(self) -> None:
+        """Only when two threads race on one group."""
+        while self._exchange.runner:
+            time.sleep(0.0005)

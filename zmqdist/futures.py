@@ -1,0 +1,125 @@
+"""A result that another thread will supply."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+_log = logging.getLogger(__name__)
+
+
+class Future(Generic[T]):
+    """As `torch.futures.Future`, and awaitable from asyncio.
+
+    Callbacks run on the thread that completes the future, or at once if it is done already::
+
+        doubled = future.then(lambda done: 2 * done.value())
+        doubled.wait()
+    """
+
+    def __init__(self) -> None:
+        self._pending = threading.Lock()  # held until done; far cheaper than an Event
+        self._pending.acquire()
+        self._guard = threading.Lock()
+        self._callbacks: list[Callable[[Future[T]], object]] | None = []
+        self._value: Any = None
+        self._error: BaseException | None = None
+
+    def done(self) -> bool:
+        return self._callbacks is None
+
+    def wait(self) -> T:
+        """Block until done; return the value or raise the exception."""
+        self._await(None)
+        return self.value()
+
+    def value(self) -> T:
+        """The same for a future that is done already."""
+        if not self.done():
+            raise RuntimeError("the future is not done yet; call wait()")
+        if self._error is not None:
+            raise self._error
+        value: T = self._value
+        return value
+
+    def set_result(self, result: T) -> None:
+        self._complete(result, None)
+
+    def set_exception(self, result: BaseException) -> None:
+        if not isinstance(result, BaseException):
+            raise TypeError(f"set_exception takes an exception, not {type(result).__name__}")
+        self._complete(None, result)
+
+    def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
+        with self._guard:
+            if self._callbacks is not None:
+                self._callbacks.append(callback)
+                return
+        self._call(callback)
+
+    def then(self, callback: Callable[[Future[T]], U]) -> Future[U]:
+        """A future for what `callback(self)` returns or raises."""
+        chained: Future[U] = self._blank()
+        self.add_done_callback(lambda done: chained._run(lambda: callback(done)))
+        return chained
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(woken.set)
+
+        self.add_done_callback(wake)
+        yield from woken.wait().__await__()
+        return self.value()
+
+    def _blank(self) -> Future[Any]:
+        return Future()
+
+    def _await(self, seconds: float | None) -> bool:
+        """Whether the future was done in time."""
+        limit = -1 if seconds is None else min(seconds, threading.TIMEOUT_MAX)
+        if not self.done() and self._pending.acquire(timeout=limit):
+            self._pending.release()
+        return self.done()
+
+    def _run(self, function: Callable[[], T]) -> None:
+        """Complete with what `function` returns or raises."""
+        try:
+            value = function()
+        except BaseException as error:
+            self._complete(None, error)
+        else:
+            self._complete(value, None)
+
+    def _complete(self, value: T | None, error: BaseException | None) -> None:
+        with self._guard:
+            callbacks = self._callbacks
+            if callbacks is None:
+                raise RuntimeError("the future is done already")
+            self._value, self._error, self._callbacks = value, error, None
+        self._pending.release()
+        for callback in callbacks:
+            self._call(callback)
+
+    def _call(self, callback: Callable[[Future[T]], object]) -> None:
+        try:
+            callback(self)
+        except Exception:
+            _log.exception("a future's callback raised")
+
+
+def wait_all(futures: Iterable[Future[T]]) -> list[T]:
+    """The values, in order. If any failed, the first error is raised once all are done."""
+    futures = list(futures)
+    for future in futures:
+        future._await(None)
+    return [future.value() for future in futures]

@@ -1,0 +1,138 @@
+"""Objects as a pickle stream and, apart from it, the elements of the arrays inside them."""
+
+import io
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from zmqdist.tensors import Array, as_array, bytes_of, contiguous, is_tensor
+from zmqdist.units import KIB
+
+_APART_FROM = 4 * KIB  # smaller arrays cost less inside the stream
+
+
+class Packed(NamedTuple):
+    stream: bytes
+    buffers: list[memoryview]
+    """Views of the sender's own arrays wherever those are contiguous."""
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """With `same_program`, what `__main__` defines travels by name, as with plain pickle.
+
+    The receiver then uses its own classes and globals. Anything else that has no importable name,
+    such as a closure, travels by value.
+    """
+
+    def __init__(self, same_program: bool) -> None:
+        self._file = io.BytesIO()
+        self._same_program = same_program
+        buffers: list[memoryview] = []
+        self._buffers = buffers
+
+        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if len(raw) >= _APART_FROM:
+                buffers.append(raw)
+            return len(raw) < _APART_FROM
+
+        super().__init__(self._file, 5, keep_inside)
+
+    def pack(self, value: object) -> Packed:
+        self.dump(value)
+        return Packed(self._file.getvalue(), self._buffers)
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return _reduce_array(value)
+        if isinstance(value, types.FunctionType | type):
+            if _has_name(value, self._same_program):
+                return NotImplemented
+        elif is_plain_tensor(value):
+            return reduce_tensor(value)
+        return super().reducer_override(value)
+
+
+def unpack(stream: bytes | memoryview, buffers: Sequence[Any] = ()) -> Any:
+    """Arrays in the result use the writable `buffers` as their memory."""
+    return pickle.loads(stream, buffers=buffers)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    if not is_tensor(value):
+        return False
+    torch = sys.modules["torch"]
+    dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and dense and value.is_cpu
+
+
+def _has_name(value: Any, same_program: bool) -> bool:
+    """Quick answers only; cloudpickle decides the rest."""
+    module = value.__module__
+    if module == "__main__":
+        if not same_program:
+            return False
+    elif not str(module).startswith(("zmqdist.", "numpy")):
+        return False
+    found: Any = sys.modules.get(module)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def _elements(array: Array) -> pickle.PickleBuffer:
+    return pickle.PickleBuffer(bytes_of(contiguous(array)).data)
+
+
+def _reduce_array(array: Array) -> tuple[Any, ...]:
+    fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+    stored = array.T if fortran else array
+    dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
+    return _rebuild_array, (_elements(stored), dtype, stored.shape, fortran)
+
+
+def _own_bytes(buffer: Any) -> Array:
+    if isinstance(buffer, memoryview) and buffer.readonly:
+        # Pickle marks it so because the sender's array was read-only, but the memory is ours.
+        whole = memoryview(buffer.obj)
+        buffer = whole if whole.nbytes == buffer.nbytes else buffer
+    array = np.frombuffer(buffer, np.uint8)
+    return array if array.flags.writeable else array.copy()
+
+
+def _rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], fortran: bool) -> Array:
+    array: Array = np.ndarray(shape, dtype, _own_bytes(buffer))
+    array = contiguous(array)
+    return array.T if fortran else array
+
+
+def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
+    """torch itself would send the whole storage behind a slice."""
+    is_parameter = type(tensor) is not sys.modules["torch"].Tensor
+    facts = (tensor.dtype, tuple(tensor.shape), tensor.requires_grad, is_parameter)
+    elements = _elements(as_array(tensor, "a tensor"))
+    return _rebuild_tensor, (elements, *facts), vars(tensor) or None, None, None, _set_attributes
+
+
+def _rebuild_tensor(
+    buffer: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool, is_parameter: bool
+) -> Any:
+    import torch
+
+    data = _own_bytes(buffer)
+    tensor: Any = torch.empty(0 if len(data) else shape, dtype=dtype)
+    if len(data):
+        aligned = data.ctypes.data % tensor.element_size() == 0
+        tensor.set_(torch.from_numpy(data if aligned else data.copy()).untyped_storage(), 0, shape)
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
