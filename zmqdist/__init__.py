@@ -1,0 +1,58 @@
+"""`torch.distributed` for one machine: `import zmqdist as dist`.
+
+Names load on first use, so that the launcher starts its ranks without waiting for numpy.
+__init__.pyi lists the same names for type checkers.
+"""
+
+import importlib as _importlib
+
+__version__ = "0.1.0"
+
+_NAMES_BY_MODULE = {
+    "errors": (
+        "DistBackendError DistError DistNetworkError DistStoreError DistTimeoutError "
+        "MismatchError PeerFailedError ProcessFailedError QueueEmptyError"
+    ),
+    "store.base": "Store",
+    "store.client": "TCPStore ZmqStore",
+    "store.file": "FileStore",
+    "store.hash": "HashStore",
+    "store.prefix": "PrefixStore",
+    "transports.reduce_op": "ReduceOp",
+    "collectives.group": "ProcessGroup ProcessGroupGloo",
+    "collectives.work": "Work",
+    "collectives.world": (
+        "GroupMember destroy_process_group get_backend get_global_rank get_group_rank "
+        "get_process_group_ranks get_rank get_world_size group init_process_group "
+        "is_available is_initialized new_group new_subgroups transport_stats"
+    ),
+    "collectives.operations": (
+        "all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all "
+        "all_to_all_single barrier broadcast gather monitored_barrier reduce reduce_scatter "
+        "reduce_scatter_single reduce_scatter_tensor scatter"
+    ),
+    "collectives.p2p": "P2POp batch_isend_irecv irecv isend recv send",
+    "collectives.objects": (
+        "all_gather_object all_gather_values broadcast_object_list broadcast_value "
+        "gather_object recv_object_list scatter_object_list send_object_list"
+    ),
+    "collectives.sharing": "share shared_empty",
+    "launcher.functions": "launch spawn",
+}
+_SUBMODULES = ("collective_utils", "elastic")
+
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"zmqdist.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'zmqdist' has no attribute {name!r}")
+    value = globals()[name] = getattr(_importlib.import_module(f"zmqdist.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES, "__version__"]

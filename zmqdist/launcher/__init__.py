@@ -1,0 +1,1 @@
+"""Starts ranks as child processes, watches them, and ends them together."""

@@ -1,0 +1,128 @@
+"""What a rank runs first. It is started by path and uses only the standard library until the
+user's code has had its chance to set environment variables.
+
+    bootstrap.py LIFELINE_FD REPORT_FD (script PATH | module NAME | task FD) [ARGUMENTS ...]
+
+Reports go to the launcher as lengths and marshalled tuples: ("result", pickle), or
+("failure", time, exit code, traceback, whether another rank's failure caused it).
+"""
+
+import fcntl
+import marshal
+import os
+import select
+import signal
+import sys
+import termios
+import time
+import types
+
+
+def main() -> None:
+    lifeline, reports, kind, target, *arguments = sys.argv[1:]
+    _tie_to_launcher(int(lifeline))
+    os.set_inheritable(int(reports), False)
+    rank = os.getpid()
+
+    def report(*message: object) -> None:
+        if os.getpid() == rank:  # not in a child that the user's code has forked
+            data = marshal.dumps(message)  # type: ignore[arg-type]
+            with open(int(reports), "wb", closefd=False) as pipe:
+                pipe.write(len(data).to_bytes(8, "little"))
+                pipe.write(data)
+
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.argv = [target, *arguments]
+    try:
+        if kind == "task":
+            report("result", _run_task(int(target)))
+        else:
+            _run_program(kind, target)
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            code = stop.code if isinstance(stop.code, int) else 1
+            report("failure", time.monotonic(), code, "", _is_echo(stop))
+        raise
+    except BaseException as error:
+        if os.getpid() != rank:
+            raise
+        code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        now = time.monotonic()
+        sys.stdout.flush()
+        report("failure", now, code, _traceback(error), _is_echo(error))
+        sys.last_value = error  # as after any uncaught exception; open groups look at it
+        if sys.excepthook is not sys.__excepthook__:
+            sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(code)
+
+
+def _tie_to_launcher(lifeline: int) -> None:
+    """Have the kernel kill this rank and its children when the launcher's end of a pipe closes.
+
+    That works whatever the rank is doing, and needs no thread.
+    """
+    os.setpgid(0, 0)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    watcher = select.poll()
+    watcher.register(lifeline)
+    if watcher.poll(0):  # it has closed already
+        os._exit(1)
+    try:  # give up the terminal, which would stop a process outside its foreground for reading
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            fcntl.ioctl(terminal, termios.TIOCNOTTY)
+    except OSError:
+        pass
+
+
+def _run_program(kind: str, target: str) -> None:
+    if kind == "module":
+        import runpy
+
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+        return
+    namespace = vars(sys.modules["__main__"])
+    namespace["__file__"] = os.path.abspath(target)
+    sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
+    with open(target, "rb") as file:
+        code = compile(file.read(), namespace["__file__"], "exec")
+    exec(code, namespace)
+
+
+def _run_task(fd: int) -> bytes:
+    import mmap
+
+    with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as file:
+        sys.path[:], sys.argv, task = marshal.loads(file)
+    os.close(fd)
+    from zmqdist.launcher.task import run
+
+    return run(task)
+
+
+def _traceback(error: BaseException) -> str:
+    import traceback
+
+    frames, here = error.__traceback__, os.path.dirname(__file__)
+    while frames and frames.tb_frame.f_code.co_filename.startswith((here, "<frozen runpy")):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _is_echo(error: BaseException | None) -> bool:
+    for _ in range(100):  # a chain of causes may be a loop
+        if error is None:
+            break
+        if type(error).__name__ == "PeerFailedError":
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+if __name__ == "__main__":
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]  # this file's folder, before anything is imported from it by mistake
+    _keep_alive = sys.modules["__main__"]
+    main()

@@ -1,0 +1,67 @@
+"""Running a Python function on several ranks."""
+
+from __future__ import annotations
+
+import marshal
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from zmqdist.errors import ProcessFailedError
+from zmqdist.launcher.job import Job
+from zmqdist.launcher.task import Task, pack, result_of
+from zmqdist.units import Timeout, to_seconds
+
+T = TypeVar("T")
+
+
+def launch(
+    fn: Callable[..., T],
+    nprocs: int,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    timeout: Timeout | None = None,
+) -> list[T]:
+    """Run `fn(*args, **kwargs)` on each rank with the default group ready; return the results.
+
+    `fn` may be a closure, or come from a notebook. The first rank to fail ends the job and raises
+    `ProcessFailedError`; a job that outlasts `timeout` is ended with `DistTimeoutError`::
+
+        dist.launch(lambda: dist.get_rank() ** 2, 4)  # [0, 1, 4, 9]
+    """
+    seconds = math.inf if timeout is None else to_seconds(timeout)
+    results = []
+    for rank in _run(Task(fn, args, kwargs or {}, with_group=True), nprocs, seconds).ranks:
+        if rank.result is None:
+            problem = f"rank {rank.number} exited with code 0 before its function had returned"
+            raise ProcessFailedError(problem, rank.number, 0)
+        results.append(result_of(rank.result))
+    return results
+
+
+def spawn(
+    fn: Callable[..., object], args: Sequence[Any] = (), nprocs: int = 1, join: bool = True
+) -> None:
+    """Run `fn(rank, *args)` on each rank, with the environment set for `init_process_group()`."""
+    if not join:
+        raise ValueError("spawn always waits for its ranks; call it from a thread to go on")
+    _run(Task(fn, args, {}, with_group=False), nprocs, math.inf)
+
+
+def _run(task: Task, nprocs: int, seconds: float) -> Job:
+    if not callable(task.function):
+        raise TypeError(f"fn must be callable, not {type(task.function).__name__}")
+    if not isinstance(task.args, list | tuple):
+        raise TypeError(f"args must be a tuple, not {type(task.args).__name__}")
+    packed, fds = pack(task)
+    path = [os.path.abspath(entry) for entry in sys.path]
+    with tempfile.TemporaryFile() as file:
+        marshal.dump((path, [str(argument) for argument in sys.argv], packed), file)
+        file.flush()
+        job = Job(["task", str(file.fileno())], nprocs, fds=[file.fileno(), *fds])
+        job.run(seconds)
+    return job

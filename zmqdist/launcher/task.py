@@ -1,0 +1,87 @@
+"""A function and its arguments, on their way to the ranks; and running them there."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+
+class Task(NamedTuple):
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    with_group: bool
+    """True for `launch`; `spawn` passes the rank instead, and keeps no result."""
+
+
+class _Inheritance:
+    """Lets multiprocessing's queues and locks be pickled, as they can be for its own children."""
+
+    def __init__(self) -> None:
+        self.fds: list[int] = []
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self.fds.append(fd)
+        return fd
+
+    class DupFd(int):
+        def detach(self) -> int:
+            return int(self)
+
+
+def pack(task: Task) -> tuple[bytes, list[int]]:
+    """The pickle, and the descriptors that the ranks must inherit for it."""
+    inheritance = _Inheritance()
+    context = sys.modules.get("multiprocessing.context")
+    if context:
+        context.set_spawning_popen(inheritance)
+    try:
+        return cloudpickle.dumps(task), inheritance.fds
+    except Exception as error:
+        raise TypeError(f"the function or its arguments cannot be pickled: {error}") from error
+    finally:
+        if context:
+            context.set_spawning_popen(None)
+
+
+def run(packed: bytes) -> bytes:
+    """In a rank. Returns the pickled result."""
+    function, args, kwargs, with_group = pickle.loads(packed)
+    _adopt_main(function)
+    if not with_group:
+        function(int(os.environ["RANK"]), *args)
+        return pickle.dumps(None)
+
+    from zmqdist.collectives.world import init_process_group
+    from zmqdist.pickling import Packer
+
+    init_process_group()
+    stream, buffers = Packer(same_program=True).pack(function(*args, **kwargs))
+    return pickle.dumps((stream, [bytearray(buffer) for buffer in buffers]), 5)
+
+
+def result_of(packed: bytes) -> Any:
+    stream, buffers = pickle.loads(packed)
+    return pickle.loads(stream, buffers=buffers)
+
+
+class _Main:
+    __spec__ = None
+
+
+def _adopt_main(function: Callable[..., Any]) -> None:
+    """Make the globals that came with a function from the launcher's `__main__` this rank's own.
+
+    The ranks can then send each other its classes and functions by name.
+    """
+    namespace = getattr(function, "__globals__", {})
+    if namespace.get("__name__") == "__main__":
+        main = _Main()
+        main.__dict__ = namespace
+        namespace.setdefault("__file__", "<launched>")
+        sys.modules["__main__"] = main  # type: ignore[assignment]
