@@ -1,0 +1,1 @@
+"""Benchmarks. `tox -e bench` runs them all and rewrites docs/performance.md."""

@@ -1,0 +1,96 @@
+"""Times the alternatives for each size in zmqdist/transports/table.py.
+
+    python -m bench.sweep [--ranks N] [SETTING ...]
+
+One job holds a group for each value and times them in turns. Figures are µs for each call.
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+
+import numpy as np
+
+import zmqdist as dist
+from zmqdist.units import KIB, MIB, format_bytes
+
+NEVER = 2**40
+MOVES = ("broadcast", "all_gather", "all_reduce")
+SWEEPS = {  # the values to try, on which operations and sizes
+    "zmq_below": ([0, NEVER], ["all_reduce"], [8, KIB, 64 * KIB, MIB]),
+    "mailbox": ([0, KIB, 8 * KIB, 32 * KIB], ["all_reduce"], [8, KIB, 8 * KIB, 32 * KIB]),
+    "slot": (
+        [n * KIB for n in (16, 32, 64, 128, 256, 512, 1024)],
+        MOVES,
+        [64 * KIB, MIB, 16 * MIB],
+    ),
+    "slice_from": (
+        [0, NEVER],
+        ["all_reduce"],
+        [16 * KIB, 64 * KIB, 256 * KIB, MIB, 16 * MIB, 128 * MIB],
+    ),
+    "stream_from": ([0, NEVER], MOVES[:2], [MIB, 2 * MIB, 4 * MIB, 8 * MIB, 16 * MIB, 128 * MIB]),
+    "wide_ring": (
+        [n * KIB for n in (64, 256, 512, 2048)],
+        ["ping_pong"],
+        [64 * KIB, MIB, 16 * MIB],
+    ),
+}
+
+
+def calls_for(operation, size, group):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    array = np.full(size // 4, 0, np.float32)
+    if operation == "broadcast":
+        return [partial(dist.broadcast, array, root, group) for root in range(ranks)]
+    if operation == "all_gather":
+        return [partial(dist.all_gather_single, np.tile(array, ranks), array, group)]
+    if operation == "all_reduce":
+        return [partial(dist.all_reduce, array, dist.ReduceOp.SUM, group)]
+    calls = [partial(call, array, rank ^ 1, group) for call in (dist.send, dist.recv)]
+    return calls[::-1] if rank % 2 else calls
+
+
+def microseconds(calls, size):
+    sequence = calls * max(2, min(500, 64 * MIB // size))
+    dist.barrier()
+    start = time.perf_counter()
+    for call in sequence:
+        call()
+    return (time.perf_counter() - start) / len(sequence) * 1e6
+
+
+def sweep(setting):
+    values, operations, sizes = SWEEPS[setting]
+    groups = []
+    for value in values:
+        options = dist.ProcessGroup.Options()
+        options._sizes = vars_of(dist.group.WORLD._link.sizes) | {setting: value}
+        groups.append(dist.new_group(pg_options=options))
+    lines = [
+        f"{setting:24}"
+        + "".join(f"{'never' if v == NEVER else format_bytes(v):>10}" for v in values)
+    ]
+    for operation in operations:
+        for size in sizes:
+            calls = [calls_for(operation, size, group) for group in groups]
+            turns = [[microseconds(each, size) for each in calls] for _ in range(7)]
+            medians = "".join(
+                f"{statistics.median(column):10.2f}" for column in zip(*turns, strict=True)
+            )
+            lines.append(f"{operation + ' ' + format_bytes(size):24}{medians}")
+    return "\n".join(lines)
+
+
+def vars_of(sizes):
+    return {name: getattr(sizes, name) for name in sizes.__struct_fields__}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("settings", nargs="*", help=", ".join(SWEEPS))
+    arguments = parser.parse_args()
+    for name in arguments.settings or SWEEPS:
+        print(dist.launch(sweep, arguments.ranks, (name,))[0], end="\n\n")
