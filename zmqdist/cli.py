@@ -70,7 +70,7 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"there is no script {program[0]!r}")
     size = min(len(usable_cores()), MAX_RANKS) if arguments.nprocs is None else arguments.nprocs
     kind = "module" if arguments.module else "script"
-    job = Job([kind, *program], size, keep_going=arguments.keep_going, pin=arguments.pin)
+    job = Job([kind, *program], size, tolerates=lambda _: arguments.keep_going, pin=arguments.pin)
     received: list[int] = []
 
     def end(number: int, _: object) -> None:
@@ -87,5 +87,6 @@ def _run(arguments: argparse.Namespace) -> int:
     for number in _FORWARDED:
         signal.signal(number, lambda number, _: job.forward(number))
     signal.signal(signal.SIGTSTP, suspend)
-    job.run()
+    with job:
+        job.finish()
     return 128 + received[0] if received else 0

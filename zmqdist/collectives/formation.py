@@ -7,6 +7,7 @@ import logging
 import os
 import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import msgspec
@@ -17,7 +18,7 @@ from zmqdist import __version__
 from zmqdist.collectives.link import Link
 from zmqdist.collectives.options import Options
 from zmqdist.collectives.watch import Watch
-from zmqdist.errors import DistBackendError
+from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
 from zmqdist.host import folder
 from zmqdist.host.machine import host_id, usable_cores
 from zmqdist.host.process import Process
@@ -64,6 +65,7 @@ def form(
     facts = _Facts(host_id(), usable_cores(), program_id(), folder.path())
 
     with (
+        _first_cause(family, names),
         contextlib.ExitStack() as on_failure,
         Meeting(place, topic, options.seconds, names, expected) as meeting,
     ):
@@ -97,6 +99,26 @@ def form(
         on_failure.pop_all()
     _log.debug("rank %d of %d joined group %r with %r", place.rank, place.size, name, offer.sizes)
     return link
+
+
+@contextlib.contextmanager
+def _first_cause(family: Family, names: tuple[int, ...]) -> Iterator[None]:
+    """A meeting sees who is gone, or only that its store is. The older groups' notes say why."""
+    try:
+        yield
+    except (PeerFailedError, DistNetworkError) as error:
+        named = error.ranks if isinstance(error, PeerFailedError) else []
+        watches = list(family.watches)
+        widest = max(watches, key=lambda watch: len(watch.names), default=None)
+        causes = (widest and widest.first_causes(named or names)) or set(named)
+        if not causes:
+            raise
+        failure = PeerFailedError(f"forming a group: {name_ranks(causes)} died or left", causes)
+        for watch in watches:
+            watch.excuse(failure)
+        if failure.ranks == named:
+            raise
+        raise failure from error
 
 
 def _found(family: Family, names: tuple[int, ...], cards: list[Card], facts: list[_Facts]) -> None:

@@ -21,6 +21,7 @@ from zmqdist.transports.reduce_op import ReduceOp
 from zmqdist.transports.streams import Streams
 
 _PARTING_SECONDS = 0.5  # for work in flight, when a script ends without waiting for it
+_HEAD_START_SECONDS = 0.25
 
 
 class Link:
@@ -29,6 +30,7 @@ class Link:
     ) -> None:
         self.sizes = memory.sizes
         self.watch = watch
+        self._head_start = 0.0
         self.exchange = memory.exchange(self, first_round)
         self.turns = Turns(self.exchange)
         self.post = Post(Streams(memory, courier), watch)
@@ -72,7 +74,7 @@ class Link:
     # The exchange's hooks
 
     def check(self, waited: float) -> float:
-        return self.watch.check(self._what(), waited, self.exchange.missing)
+        return self.watch.check(self._what(), waited - self._head_start, self.exchange.missing)
 
     def explain(self, arguments: tuple[Any, ...]) -> MismatchError:
         descriptions = self.exchange.swap(describe_call(self.exchange.operation, arguments))
@@ -88,8 +90,16 @@ class Link:
             largest,
             None if op < 0 else (ReduceOp(op), dtype),
             check=lambda source, waited: self.watch.check(self._what(), waited, lambda: [source]),
-            next_round=lambda: self.exchange.swap(b""),
+            next_round=self._confirm_chunk,
         )
+
+    def _confirm_chunk(self) -> None:
+        """A rank missing here may itself wait for a chunk. It times out first, and says whose."""
+        self._head_start = _HEAD_START_SECONDS
+        try:
+            self.exchange.swap(b"")
+        finally:
+            self._head_start = 0.0
 
     def _what(self) -> str:
         return f"{self.exchange.operation} #{self.exchange.started}"

@@ -33,6 +33,10 @@ class _Note(msgspec.Struct, array_like=True):
     ranks: list[int]
     late: bool = False
 
+    @classmethod
+    def of(cls, error: RanksError) -> _Note:
+        return cls(error.ranks, isinstance(error, DistTimeoutError))
+
 
 class Watch:
     """Ranks are group ranks here, except in notes and errors, which use their global `names`."""
@@ -74,7 +78,7 @@ class Watch:
             self.blame(what, [r for r in gone if r in missing or not self._note_of(r).late])
             if waited >= seconds:
                 self.fail(self.timeout(what, seconds, missing))
-        return min(self.pause, seconds - waited)
+        return max(0.0, min(self.pause, seconds - waited))
 
     def timeout(self, what: str, seconds: float, missing: Iterable[int]) -> DistTimeoutError:
         late = [self.names[rank] for rank in missing]
@@ -86,6 +90,12 @@ class Watch:
     def gone(self, ranks: Iterable[int]) -> list[int]:
         peers = (rank for rank in ranks if rank != self.rank)
         return [r for r in peers if self.exchange.has_left(r) or self._processes[r].is_dead()]
+
+    def first_causes(self, names: Iterable[int]) -> set[int]:
+        """For each of these global ranks that is gone: the ranks that it blamed, or else itself."""
+        gone = self.gone(self.names.index(name) for name in names if name in self.names)
+        notes = {self.names[rank]: self._note_of(rank) for rank in gone}
+        return {c for name, note in notes.items() for c in ([name] if note.late else note.ranks)}
 
     def left_in_peace(self, rank: int) -> bool:
         return self.exchange.has_left(rank) and not self.exchange.read_note(rank)
@@ -105,13 +115,12 @@ class Watch:
     def fail(self, error: RanksError) -> NoReturn:
         """Leave the group for good, telling its ranks and those of our other groups why."""
         if not self.failure:
-            note = _Note(error.ranks, isinstance(error, DistTimeoutError))
-            self._write(note)
+            self._write(_Note.of(error))
             self.exchange.leave()
             self.rings.idle = False
             self.failure = copy.copy(error)  # without the traceback, which holds the arrays
             for sibling in list(self._siblings):
-                sibling._take_excuse(note)
+                sibling.excuse(error)
         raise error
 
     def raise_if_failed(self) -> None:
@@ -145,22 +154,28 @@ class Watch:
             self._patience = None
 
     def leave(self) -> None:
-        if self._excuse:
-            note, when, progress = self._excuse
-            if time.monotonic() - when < _EXCUSE_SECONDS and progress == self._progress():
+        if not self.failure:  # otherwise the note says why already
+            if note := self._parting_note():
                 self._write(note)
-        elif ending_by_exception():
-            self._write(_Note([self.names[self.rank]]))
-        self.failure = self.failure or DistBackendError(f"{self.title} has been destroyed")
+            self.failure = DistBackendError(f"{self.title} has been destroyed")
         self.exchange.leave()
         self._siblings.discard(self)
 
-    def _take_excuse(self, note: _Note) -> None:
+    def excuse(self, error: RanksError) -> None:
+        """This process has met `error` elsewhere. If it leaves this group now, that is why."""
         if self.failure:
             return
+        note = _Note.of(error)
         self._excuse = (note, time.monotonic(), self._progress())
         if not note.late and set(note.ranks) & set(self.names):
             self._write(note)  # now, in case we are killed: this group has lost that rank too
+
+    def _parting_note(self) -> _Note | None:
+        if self._excuse:
+            note, when, progress = self._excuse
+            if time.monotonic() - when < _EXCUSE_SECONDS and progress == self._progress():
+                return note
+        return _Note([self.names[self.rank]]) if ending_by_exception() else None
 
     def _progress(self) -> object:
         return self.exchange.started, self.rings.moves

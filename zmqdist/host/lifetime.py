@@ -1,6 +1,7 @@
 """Closes what a program leaves open: once, in the right order, and never in a forked child."""
 
 import atexit
+import contextlib
 import enum
 import os
 import sys
@@ -43,6 +44,7 @@ class Closer:
 
 _open: dict[Closer, int] = {}
 _hooked: set[int] = set()
+_exiting: set[int] = set()
 
 
 def _disown_all() -> None:
@@ -54,13 +56,16 @@ os.register_at_fork(after_in_child=_disown_all)
 
 
 def ending_by_exception() -> bool:
-    return getattr(sys, "last_value", None) is not None
+    """Only at exit: a notebook or a test runner also keeps the exceptions that it has survived."""
+    return os.getpid() in _exiting and getattr(sys, "last_value", None) is not None
 
 
 @atexit.register
 def close_all() -> None:
-    for closer in sorted(_open.copy(), key=lambda closer: closer.stage):
-        closer()
+    _exiting.add(os.getpid())
+    with contextlib.ExitStack() as stack:  # one that fails does not keep the rest open
+        for closer in sorted(_open.copy(), key=lambda closer: closer.stage)[::-1]:
+            stack.callback(closer)
 
 
 def _hook_multiprocessing() -> None:

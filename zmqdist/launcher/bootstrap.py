@@ -1,12 +1,13 @@
 """What a rank runs first. It is started by path and uses only the standard library until the
 user's code has had its chance to set environment variables.
 
-    bootstrap.py LIFELINE_FD REPORT_FD (script PATH | module NAME | task FD) [ARGUMENTS ...]
+    bootstrap.py LIFELINE_FD REPORT_FD ERROR_CODE (script PATH | module NAME | task FD) [ARGS ...]
 
 Reports go to the launcher as lengths and marshalled tuples: ("result", pickle), or
-("failure", time, exit code, traceback, whether another rank's failure caused it).
+("failure", time, exit code, traceback, the ranks whose failure caused it).
 """
 
+import contextlib
 import fcntl
 import marshal
 import os
@@ -19,7 +20,7 @@ import types
 
 
 def main() -> None:
-    lifeline, reports, kind, target, *arguments = sys.argv[1:]
+    lifeline, reports, error_code, kind, target, *arguments = sys.argv[1:]
     _tie_to_launcher(int(lifeline))
     os.set_inheritable(int(reports), False)
     rank = os.getpid()
@@ -39,17 +40,19 @@ def main() -> None:
         else:
             _run_program(kind, target)
     except SystemExit as stop:
-        if stop.code not in (None, 0):
-            code = stop.code if isinstance(stop.code, int) else 1
-            report("failure", time.monotonic(), code, "", _is_echo(stop))
+        code = stop.code & 0xFF if isinstance(stop.code, int) else int(stop.code is not None)
+        if code:
+            report("failure", time.monotonic(), code, "", _blamed(stop))
         raise
     except BaseException as error:
         if os.getpid() != rank:
             raise
-        code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-        now = time.monotonic()
-        sys.stdout.flush()
-        report("failure", now, code, _traceback(error), _is_echo(error))
+        now, code = time.monotonic(), int(error_code)
+        if isinstance(error, KeyboardInterrupt) and code == 1:
+            code = 128 + signal.SIGINT
+        with contextlib.suppress(Exception):  # the program may have closed or replaced it
+            sys.stdout.flush()
+        report("failure", now, code, _traceback(error), _blamed(error))
         sys.last_value = error  # as after any uncaught exception; open groups look at it
         if sys.excepthook is not sys.__excepthook__:
             sys.excepthook(type(error), error, error.__traceback__)
@@ -85,6 +88,7 @@ def _run_program(kind: str, target: str) -> None:
         return
     namespace = vars(sys.modules["__main__"])
     namespace["__file__"] = os.path.abspath(target)
+    namespace["__builtins__"] = sys.modules["builtins"]
     sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
     with open(target, "rb") as file:
         code = compile(file.read(), namespace["__file__"], "exec")
@@ -111,14 +115,14 @@ def _traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _is_echo(error: BaseException | None) -> bool:
+def _blamed(error: BaseException | None) -> list[int]:
     for _ in range(100):  # a chain of causes may be a loop
         if error is None:
             break
         if type(error).__name__ == "PeerFailedError":
-            return True
+            return [int(rank) for rank in getattr(error, "ranks", ())]
         error = error.__cause__ or error.__context__
-    return False
+    return []
 
 
 if __name__ == "__main__":

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import math
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from zmqdist.errors import ProcessFailedError
@@ -34,8 +35,10 @@ def launch(
         dist.launch(lambda: dist.get_rank() ** 2, 4)  # [0, 1, 4, 9]
     """
     seconds = math.inf if timeout is None else to_seconds(timeout)
+    with started(Task(fn, args, kwargs or {}, with_group=True), nprocs) as job:
+        job.finish(seconds)
     results = []
-    for rank in _run(Task(fn, args, kwargs or {}, with_group=True), nprocs, seconds).ranks:
+    for rank in job.ranks:
         if rank.result is None:
             problem = f"rank {rank.number} exited with code 0 before its function had returned"
             raise ProcessFailedError(problem, rank.number, 0)
@@ -49,10 +52,13 @@ def spawn(
     """Run `fn(rank, *args)` on each rank, with the environment set for `init_process_group()`."""
     if not join:
         raise ValueError("spawn always waits for its ranks; call it from a thread to go on")
-    _run(Task(fn, args, {}, with_group=False), nprocs, math.inf)
+    with started(Task(fn, args, {}, with_group=False, with_result=False), nprocs) as job:
+        job.finish()
 
 
-def _run(task: Task, nprocs: int, seconds: float) -> Job:
+@contextlib.contextmanager
+def started(task: Task, nprocs: int, **options: Any) -> Iterator[Job]:
+    """A job whose ranks run `task`. The `options` are those of `Job`."""
     if not callable(task.function):
         raise TypeError(f"fn must be callable, not {type(task.function).__name__}")
     if not isinstance(task.args, list | tuple):
@@ -62,6 +68,5 @@ def _run(task: Task, nprocs: int, seconds: float) -> Job:
     with tempfile.TemporaryFile() as file:
         marshal.dump((path, [str(argument) for argument in sys.argv], packed), file)
         file.flush()
-        job = Job(["task", str(file.fileno())], nprocs, fds=[file.fileno(), *fds])
-        job.run(seconds)
-    return job
+        with Job(["task", str(file.fileno())], nprocs, fds=[file.fileno(), *fds], **options) as job:
+            yield job

@@ -10,10 +10,10 @@ import selectors
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from shm import MAX_RANKS
-from zmqdist.errors import DistTimeoutError, name_ranks
+from zmqdist.errors import DistTimeoutError, ProcessFailedError, name_ranks
 from zmqdist.host import folder
 from zmqdist.host.machine import usable_cores
 from zmqdist.launcher.output import Tagger
@@ -27,7 +27,11 @@ _TICK = 0.02
 
 
 class Job:
-    """`program` is what follows the descriptors on the command line of bootstrap.py."""
+    """The ranks run inside a `with` block, and no process outlasts it.
+
+    `program` is the end of bootstrap.py's command line. A failure ends the job, unless `tolerates`
+    it. An exception ends a rank with `error_code`.
+    """
 
     def __init__(
         self,
@@ -35,43 +39,57 @@ class Job:
         size: int,
         *,
         fds: Sequence[int] = (),
-        keep_going: bool = False,
+        tolerates: Callable[[Failure], bool] = lambda _: False,
         pin: bool = False,
+        error_code: int = 1,
     ) -> None:
         if not 1 <= operator.index(size) <= MAX_RANKS:
             raise ValueError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {size}")
         self.ranks: list[Rank] = []
-        self._program, self._size, self._fds = program, size, fds
-        self._keep_going, self._pin = keep_going, pin
+        self._program, self._size, self._fds = [str(error_code), *program], size, fds
+        self._tolerates, self._pin = tolerates, pin
         self._term_at = self._kill_at = math.inf
+        self._failed = False
         self._shown: set[int] = set()
 
-    def run(self, seconds: float = math.inf) -> None:
-        """Raises `ProcessFailedError` for the first cause. No process is left either way."""
-        deadline = time.monotonic() + seconds
+    def __enter__(self) -> Job:
         with contextlib.ExitStack() as stack:
             stack.callback(folder.sweep)
-            selector = stack.enter_context(selectors.DefaultSelector())
-            self._start(stack, selector)
-            try:
-                self._watch(selector, deadline)
-            except KeyboardInterrupt:
-                self.end(signal.SIGINT)
-                self._watch(selector, math.inf)
-                raise
-            late = [rank.number for rank in self.ranks if not rank.ended]
-            if late:
-                self.end(signal.SIGTERM)
-                self._watch(selector, math.inf)
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            self._start(stack)
+            self._stack = stack.pop_all()
+        return self
 
-        failures = sorted(self._failures())
-        for failure in failures[1:]:
-            self._show(failure)
-        if failures:
-            first = failures[0]
-            raise (first._replace(traceback="") if first.rank in self._shown else first).error()
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def wait(self, seconds: float = math.inf) -> list[Rank]:
+        """Pass on output and act on failures. Returns the ranks that still run after `seconds`."""
+        try:
+            self._watch(time.monotonic() + seconds)
+        except KeyboardInterrupt:
+            self.end(signal.SIGINT)
+            self._watch(math.inf)
+            raise
+        return [rank for rank in self.ranks if not rank.ended]
+
+    def finish(self, seconds: float = math.inf) -> None:
+        """Wait for every rank. Raises `ProcessFailedError` for the first cause of a failure."""
+        late = [rank.number for rank in self.wait(seconds)]
+        if late:
+            self.end(signal.SIGTERM)
+            self.wait()
+        if failures := self.failures():
+            for failure in failures[1:]:
+                if not failure.echo:
+                    self._show(failure)
+            raise self._error_for(failures[0])
         if late:
             raise DistTimeoutError(f"{name_ranks(late)} did not finish within {seconds:g} s", late)
+
+    def failures(self) -> list[Failure]:
+        """The likeliest first cause comes first."""
+        return sorted(rank.failure for rank in self.ranks if rank.failure)
 
     def forward(self, number: int) -> None:
         for rank in self.ranks:
@@ -84,19 +102,18 @@ class Job:
         for rank in self.ranks:
             rank.send_signal(number, ending=True)
 
-    def _start(self, stack: contextlib.ExitStack, selector: selectors.BaseSelector) -> None:
+    def _start(self, stack: contextlib.ExitStack) -> None:
         endpoint, cores = endpoints.private(), usable_cores()
         shared = self._environment(endpoint, len(cores))
         store_stack = stack.enter_context(contextlib.ExitStack())  # closed after the ranks
         for number in range(self._size):
             own = {"RANK": str(number), "LOCAL_RANK": str(number)}
-            rank = Rank(number, self._program, shared | own, self._fds)
-            stack.callback(rank.close)
+            with _on_cores(_share(cores, number, self._size) if self._pin else None):
+                rank = Rank(number, self._program, shared | own, self._fds)
+                stack.callback(rank.close)
             self.ranks.append(rank)
-            if self._pin:
-                os.sched_setaffinity(rank.process.pid, _share(cores, number, self._size))
             for fd in rank.readers:
-                selector.register(fd, selectors.EVENT_READ, rank)
+                self._selector.register(fd, selectors.EVENT_READ, rank)
 
         # Imported only now, so that it loads while the ranks do.
         from zmqdist.store.launched import host_for
@@ -118,7 +135,8 @@ class Job:
             "ZMQDIST_STORE": endpoint,
         }
 
-    def _watch(self, selector: selectors.BaseSelector, deadline: float) -> None:
+    def _watch(self, deadline: float) -> None:
+        selector = self._selector
         while running := [rank for rank in self.ranks if not rank.ended]:
             now = time.monotonic()
             if now >= deadline:
@@ -133,19 +151,43 @@ class Job:
                     selector.unregister(key.fd)
             for rank in running:
                 rank.poll()
-            for failure in self._failures():
-                if self._keep_going:
-                    self._show(failure)
-                elif self._kill_at == math.inf:
-                    self._term_at = min(self._term_at, time.monotonic() + _NOTICE_SECONDS)
+            self._act_on_failures()
 
-    def _failures(self) -> list[Failure]:
-        return [rank.failure for rank in self.ranks if rank.failure]
+    def _act_on_failures(self) -> None:
+        for failure in self.failures():
+            if not self._failed:
+                self._failed = True
+                for rank in self.ranks:
+                    rank.note_first_failure()
+            if self._tolerates(failure):
+                self._show(failure)
+            elif self._kill_at == math.inf:
+                self._term_at = min(self._term_at, time.monotonic() + _NOTICE_SECONDS)
+
+    def _error_for(self, first: Failure) -> ProcessFailedError:
+        if first.rank in self._shown:
+            first = first._replace(traceback="")
+        for rank in self.ranks:
+            if rank.number in first.blamed and rank.ended_well():
+                problem = f"rank {rank.number} ended while others still needed it; {first.error()}"
+                return ProcessFailedError(problem, rank.number, 0)
+        return first.error()
 
     def _show(self, failure: Failure) -> None:
-        if failure.traceback and not failure.echo and failure.rank not in self._shown:
+        if failure.rank not in self._shown:
             self._shown.add(failure.rank)
-            Tagger(failure.rank, "stderr").feed(failure.traceback.encode(errors="replace"))
+            text = failure.traceback or f"{failure.fate()}\n"
+            Tagger(failure.rank, "stderr").feed(text.encode(errors="replace"))
+
+
+@contextlib.contextmanager
+def _on_cores(cores: list[int] | None) -> Iterator[None]:
+    """A process started in the block inherits this thread's cores, so none of its own escapes."""
+    with contextlib.ExitStack() as stack:
+        if cores:
+            stack.callback(os.sched_setaffinity, 0, usable_cores())
+            os.sched_setaffinity(0, cores)
+        yield
 
 
 def _share(cores: list[int], rank: int, size: int) -> list[int]:

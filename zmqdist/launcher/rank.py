@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from zmqdist.errors import ProcessFailedError
+from zmqdist.host.process import Process
 from zmqdist.launcher.output import Tagger
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap.py")
@@ -22,21 +23,23 @@ class Failure(NamedTuple):
     """Ordered so that the likeliest first cause is the least."""
 
     echo: bool
-    reported: bool
-    """False for a sudden death, which the launcher may notice only after its effects."""
+    timely: bool
+    """False for a sudden death that may be older than `time`, which is when it was noticed."""
     time: float
     rank: int
     exitcode: int
     traceback: str
+    blamed: Sequence[int] = ()
+
+    def fate(self) -> str:
+        if self.traceback:
+            return f"failed:\n\n{self.traceback.rstrip()}"
+        if self.exitcode < 0:
+            return f"was killed by {signal_name(-self.exitcode)}"
+        return f"exited with code {self.exitcode}"
 
     def error(self) -> ProcessFailedError:
-        if self.traceback:
-            fate = f"failed:\n\n{self.traceback.rstrip()}"
-        elif self.exitcode < 0:
-            fate = f"was killed by {signal_name(-self.exitcode)}"
-        else:
-            fate = f"exited with code {self.exitcode}"
-        return ProcessFailedError(f"rank {self.rank} {fate}", self.rank, self.exitcode)
+        return ProcessFailedError(f"rank {self.rank} {self.fate()}", self.rank, self.exitcode)
 
 
 def signal_name(number: int) -> str:
@@ -51,7 +54,7 @@ class Rank:
         self.result: bytes | None = None
         self.failure: Failure | None = None
         self.ended = False
-        self._signalled = False
+        self._signalled = self._outlived_first_failure = False
         self._unread = bytearray()
         self._taggers = [Tagger(number, "stdout"), Tagger(number, "stderr")]
 
@@ -98,8 +101,18 @@ class Rank:
         code, self.ended = self.process.wait(), True
         for fd in self.readers:
             self.read(fd)
+        for tagger in self._taggers:
+            tagger.finish()
         if code and not self.failure and not self._signalled:
-            self.failure = Failure(False, False, time.monotonic(), self.number, code, "")
+            timely = self._outlived_first_failure
+            self.failure = Failure(False, timely, time.monotonic(), self.number, code, "")
+
+    def note_first_failure(self) -> None:
+        """Some rank has just failed. Unless this one is dying already, it is not the cause."""
+        self._outlived_first_failure = not self.ended and not Process.of(self.process.pid).is_dead()
+
+    def ended_well(self) -> bool:
+        return self.ended and not self._signalled and self.process.returncode == 0
 
     def send_signal(self, number: int, ending: bool) -> None:
         """With `ending`, whatever happens to the rank from now on is not its own failure."""
@@ -137,5 +150,6 @@ class Rank:
             if kind == "result":
                 self.result = details[0]
             elif not self._signalled:
-                when, code, traceback, echo = details
-                self.failure = Failure(echo, True, when, self.number, code, traceback)
+                when, code, traceback, blamed = details
+                echo = bool(blamed)
+                self.failure = Failure(echo, True, when, self.number, code, traceback, blamed)

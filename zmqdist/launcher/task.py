@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import sys
@@ -16,7 +17,8 @@ class Task(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     with_group: bool
-    """True for `launch`; `spawn` passes the rank instead, and keeps no result."""
+    """If false, the function gets the rank as its first argument instead."""
+    with_result: bool = True
 
 
 class _Inheritance:
@@ -34,6 +36,23 @@ class _Inheritance:
             return int(self)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Adds multiprocessing's own rules, without which a pipe would travel as a mere number."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduction = sys.modules.get("multiprocessing.reduction")
+        reducer = reduction and reduction.ForkingPickler._extra_reducers.get(type(value))
+        if reducer and type(value) not in self.dispatch_table and not _is_private_tensor(value):
+            return reducer(value)
+        return super().reducer_override(value)
+
+
+def _is_private_tensor(value: Any) -> bool:
+    """torch's rules would move it to shared memory, where the ranks' writes would collide."""
+    is_shared = getattr(getattr(value, "_untyped_storage", value), "is_shared", None)
+    return is_shared is not None and not is_shared()
+
+
 def pack(task: Task) -> tuple[bytes, list[int]]:
     """The pickle, and the descriptors that the ranks must inherit for it."""
     inheritance = _Inheritance()
@@ -41,7 +60,9 @@ def pack(task: Task) -> tuple[bytes, list[int]]:
     if context:
         context.set_spawning_popen(inheritance)
     try:
-        return cloudpickle.dumps(task), inheritance.fds
+        file = io.BytesIO()
+        _Pickler(file).dump(task)
+        return file.getvalue(), inheritance.fds
     except Exception as error:
         raise TypeError(f"the function or its arguments cannot be pickled: {error}") from error
     finally:
@@ -51,11 +72,11 @@ def pack(task: Task) -> tuple[bytes, list[int]]:
 
 def run(packed: bytes) -> bytes:
     """In a rank. Returns the pickled result."""
-    function, args, kwargs, with_group = pickle.loads(packed)
+    function, args, kwargs, with_group, with_result = pickle.loads(packed)
     _adopt_main(function)
     if not with_group:
-        function(int(os.environ["RANK"]), *args)
-        return pickle.dumps(None)
+        result = function(int(os.environ["RANK"]), *args, **kwargs)
+        return pickle.dumps((pickle.dumps(result if with_result else None), []))
 
     from zmqdist.collectives.world import init_process_group
     from zmqdist.pickling import Packer
