@@ -11,6 +11,8 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 U = TypeVar("U")
 _log = logging.getLogger(__name__)
+_Step = tuple[Callable[[Any], object], "Future[Any] | None"]
+"""A callback, and the future that gets its result, if any."""
 
 
 class Future(Generic[T]):
@@ -26,7 +28,7 @@ class Future(Generic[T]):
         self._pending = threading.Lock()  # held until done; far cheaper than an Event
         self._pending.acquire()
         self._guard = threading.Lock()
-        self._callbacks: list[Callable[[Future[T]], object]] | None = []
+        self._callbacks: list[_Step] | None = []
         self._value: Any = None
         self._error: BaseException | None = None
 
@@ -56,16 +58,13 @@ class Future(Generic[T]):
         self._complete(None, result)
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
-        with self._guard:
-            if self._callbacks is not None:
-                self._callbacks.append(callback)
-                return
-        self._call(callback)
+        """What the callback raises is logged."""
+        self._follow(callback, None)
 
     def then(self, callback: Callable[[Future[T]], U]) -> Future[U]:
         """A future for what `callback(self)` returns or raises."""
         chained: Future[U] = self._blank()
-        self.add_done_callback(lambda done: chained._run(lambda: callback(done)))
+        self._follow(callback, chained)
         return chained
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -101,20 +100,49 @@ class Future(Generic[T]):
             self._complete(value, None)
 
     def _complete(self, value: T | None, error: BaseException | None) -> None:
+        if steps := self._settle(value, error):
+            self._take(steps)
+
+    def _settle(self, value: Any, error: BaseException | None) -> list[_Step]:
         with self._guard:
-            callbacks = self._callbacks
-            if callbacks is None:
+            steps = self._callbacks
+            if steps is None:
                 raise RuntimeError("the future is done already")
             self._value, self._error, self._callbacks = value, error, None
         self._pending.release()
-        for callback in callbacks:
-            self._call(callback)
+        return steps
 
-    def _call(self, callback: Callable[[Future[T]], object]) -> None:
-        try:
-            callback(self)
-        except Exception:
-            _log.exception("a future's callback raised")
+    def _follow(self, callback: Callable[[Future[T]], object], chained: Future[Any] | None) -> None:
+        with self._guard:
+            if self._callbacks is not None:
+                self._callbacks.append((callback, chained))
+                return
+        self._take([(callback, chained)])
+
+    def _take(self, steps: list[_Step]) -> None:
+        """A loop, so that a chain may be longer than the recursion limit.
+
+        Ctrl-C or `sys.exit` in a callback still ends the main thread, but never one of ours.
+        """
+        stack: list[tuple[Future[Any], _Step]] = [(self, step) for step in reversed(steps)]
+        interruption = None
+        while stack:
+            done, (callback, chained) = stack.pop()
+            value, error = None, None
+            try:
+                value = callback(done)
+            except BaseException as raised:
+                error = raised
+                on_main = threading.current_thread() is threading.main_thread()
+                if on_main and isinstance(raised, KeyboardInterrupt | SystemExit):
+                    interruption = raised
+                elif chained is None:
+                    _log.exception("a future's callback raised")
+            if chained is not None:
+                with contextlib.suppress(RuntimeError):  # somebody has completed it by hand
+                    stack += [(chained, step) for step in reversed(chained._settle(value, error))]
+        if interruption:
+            raise interruption
 
 
 def wait_all(futures: Iterable[Future[T]]) -> list[T]:

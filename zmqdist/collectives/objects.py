@@ -6,6 +6,8 @@ If one rank's object cannot be pickled, every rank raises `DistBackendError`.
 
 from __future__ import annotations
 
+import os
+import struct
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,8 @@ from zmqdist.collectives.world import Group, find_for
 from zmqdist.errors import DistBackendError, MismatchError
 from zmqdist.pickling import Packer, unpack
 
-_MANIFEST_TAG, _PART_TAG = -1, -2  # no caller can use these
+_MANIFEST_TAG = -1  # no caller can use a negative tag
+_MANIFEST = struct.Struct("<qQ")  # the tag and the number of the buffers that follow
 
 
 def all_gather_values(obj: Any, group: Group = None) -> list[Any]:
@@ -124,8 +127,10 @@ def send_object_list(
         )
         stream, buffers = Packer(False).pack(error)
         error.__cause__ = cause
-    manifest = memoryview(len(buffers).to_bytes(8, "little") + stream)
-    for tag, part in [(_MANIFEST_TAG, manifest), *((_PART_TAG, buffer) for buffer in buffers)]:
+    # A tag of their own keeps these buffers apart from those that another thread is sending.
+    own_tag = -2 - int.from_bytes(os.urandom(7), "little")
+    manifest = memoryview(_MANIFEST.pack(own_tag, len(buffers)) + stream)
+    for tag, part in [(_MANIFEST_TAG, manifest), *((own_tag, buffer) for buffer in buffers)]:
         found._link.post.run(Transfer("send", peer, tag, np.frombuffer(part, np.uint8), []))
     if error:
         raise error
@@ -151,8 +156,9 @@ def recv_object_list(
         return transfer.peer, transfer.results[0]
 
     peer, manifest = receive(peer_of(found, "src", src, group_src), _MANIFEST_TAG)
-    buffers = [receive(peer, _PART_TAG)[1] for _ in range(int.from_bytes(manifest[:8], "little"))]
-    received, sender = unpack(manifest[8:].data, buffers), found._names[peer]
+    tag, count = _MANIFEST.unpack_from(manifest)
+    buffers = [receive(peer, tag)[1] for _ in range(count)]
+    received, sender = unpack(manifest[_MANIFEST.size :].data, buffers), found._names[peer]
     if isinstance(received, Exception):
         raise received
     if len(received) != len(object_list):

@@ -24,7 +24,10 @@ def send(
     tag: int = 0,
     group_dst: int | None = None,
 ) -> None:
-    """Returns once the array may be reused, which for a small one is at once."""
+    """Returns once the array may be reused, which for a small one is at once.
+
+    Ranks that both send before they receive get through, for up to 16 MiB each way.
+    """
     core = default.rings if group is None else rings_of(group)
     if group_dst is None and core.send(tensor, dst, tag):
         return

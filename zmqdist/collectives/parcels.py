@@ -28,7 +28,10 @@ _LONGEST_ERROR = 1000
 
 
 def spread(group: ProcessGroup, operation: str, value: Any, keep_own: bool = True) -> list[Any]:
-    """Send `value` to every rank; return what each sent."""
+    """Send `value` to every rank; return what each sent.
+
+    A sole sender that needs no copy of its own value may clear `keep_own`.
+    """
     link, rank = group._link, group._rank
     link.watch.raise_if_forked()
     parcels, error = _pack(group, [value])
@@ -41,11 +44,17 @@ def spread(group: ProcessGroup, operation: str, value: Any, keep_own: bool = Tru
         _raise_failures(group, operation, heads, error)
         own = _parts(parcels[0]) if head[:1] == _SIZES else []
 
+        senders = [source for source, head in enumerate(heads) if head[:1] == _SIZES]
+
         def move(step: int, outputs: list[Array]) -> None:
             part = own[step] if step < len(own) else _EMPTY
-            if not keep_own:
-                outputs[rank] = part
-            link.call("all_gather", outputs, part)
+            if len(senders) > 1:
+                link.call("all_gather", outputs, part)
+                return
+            (sender,) = senders
+            link.call("broadcast", part if own else outputs[sender], group._names[sender])
+            if own and keep_own:
+                outputs[rank][:] = part
 
         sizes = [_SIZE.unpack(head[1:]) if head[:1] == _SIZES else (0, 0) for head in heads]
         moved = _move(sizes, max(count for _, count in sizes), move, None if keep_own else rank)
@@ -66,7 +75,7 @@ def route(group: ProcessGroup, operation: str, values: Sequence[Any]) -> list[An
     link.watch.raise_if_forked()
     parcels, error = _pack(group, values)
     parts = [_parts(parcel) for parcel in parcels]
-    head = _FAILED + _text(error) if error else _SIZES + b"".join(map(_sizes, parts))
+    head = _SIZES + b"".join(map(_sizes, parts)) if error is None else _FAILED + _text(error)
 
     def move(step: int, outputs: list[Array]) -> None:
         link.call("all_to_all", outputs, [p[step] if step < len(p) else _EMPTY for p in parts])
@@ -93,7 +102,7 @@ def _pack(
 
 def _head(link: Link, parcels: list[Packed | None], error: Exception | None) -> bytes:
     (parcel,) = parcels
-    if error:
+    if error is not None:
         return _FAILED + _text(error)
     if parcel is None:
         return _WHOLE

@@ -24,7 +24,7 @@ class Turns:
         self._lock = threading.RLock()  # a finalizer may close the group while we hold it
         self._changed = threading.Condition(self._lock)
         self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._worker: int | None = None
+        self._worker: threading.Thread | None = None
 
     def run(self, task: Callable[[], T]) -> T:
         """On the calling thread, unless earlier work is still under way."""
@@ -47,7 +47,7 @@ class Turns:
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        if self._worker == threading.get_ident():
+        if self._worker is threading.current_thread():
             # A future's callback. Running its work at once puts that at the same place on every
             # rank, and lets the callback wait for it.
             future._run(task)
@@ -59,24 +59,34 @@ class Turns:
         return future
 
     def drain(self, seconds: float | None) -> None:
-        if threading.get_ident() not in (self._exchange.owner, self._exchange.runner):
-            with self._lock:
-                self._changed.wait_for(lambda: not self._exchange.owner, seconds)
+        """Wait for the work under way and, if the group has closed, for the worker to end."""
+        exchange = self._exchange
+        if threading.get_ident() in (exchange.owner, exchange.runner):
+            return
+        with self._lock:
+            drained = self._changed.wait_for(lambda: not exchange.owner, seconds)
+            worker = self._worker
+            self._changed.notify_all()
+        if drained and exchange.closed and worker and worker is not threading.current_thread():
+            worker.join(seconds)
 
     def _pass_on(self) -> None:
         with self._lock:
             if self._queue and self._worker is None:
                 worker = threading.Thread(target=self._work, name="zmqdist-group", daemon=True)
                 worker.start()
-                self._worker = worker.ident
-            self._exchange.owner = (self._worker or 0) if self._queue else 0
+                self._worker = worker
+            self._exchange.owner = (self._worker.ident or 0) if self._queue and self._worker else 0
             self._changed.notify_all()
 
     def _work(self) -> None:
-        me = threading.get_ident()
+        exchange, me = self._exchange, threading.get_ident()
         while True:
             with self._lock:
-                if not self._changed.wait_for(lambda: self._exchange.owner == me, _IDLE_SECONDS):
+                self._changed.wait_for(
+                    lambda: exchange.owner == me or exchange.closed, _IDLE_SECONDS
+                )
+                if exchange.owner != me:
                     self._worker = None
                     return
                 task, future = self._queue.popleft()

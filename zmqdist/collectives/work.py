@@ -1,5 +1,6 @@
 """What an asynchronous call returns."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +22,9 @@ class Work:
 
     def wait(self, timeout: Timeout | None = None) -> bool:
         """Raise the operation's error, if any. It goes on even if `timeout` runs out."""
-        seconds = None if timeout is None else to_seconds(timeout)
-        if not self._await(seconds):
-            raise self._overdue(seconds or 0)
+        seconds = math.inf if timeout is None else to_seconds(timeout)
+        if not self._await(None if math.isinf(seconds) else seconds):
+            raise self._overdue(seconds)
         self._future.value()
         return True
 
@@ -43,6 +44,11 @@ class Work:
         return self._future.value()
 
     def get_future(self) -> Future[list[Any]]:
+        """A future for `result`.
+
+        A callback may start collectives. Attach it before the group's next call, so that they take
+        the same place in the order on every rank.
+        """
         return self._future
 
     def source_rank(self) -> int:

@@ -171,14 +171,14 @@ def new_group(
     pg_options: Options | None = None,
     use_local_synchronization: bool = False,
     group_desc: str | None = None,
-    *,
+    device_id: object = None,
     sort_ranks: bool = True,
 ) -> Any:
     """A group of these global ranks, or `GroupMember.NON_GROUP_MEMBER` on the others.
 
     Only the members wait for each other. The group inherits the default group's settings.
     """
-    del use_local_synchronization  # always so
+    del use_local_synchronization, device_id  # always local, always the CPU
     world = _member(None)
     names = world._names if ranks is None else tuple(operator.index(rank) for rank in ranks)
     names = tuple(sorted(names)) if sort_ranks else names

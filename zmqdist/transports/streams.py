@@ -5,6 +5,7 @@ Nothing here waits. Each `advance` moves what it can, and says whether the messa
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from typing import NamedTuple
 
@@ -32,8 +33,10 @@ class Header(NamedTuple):
         return self.size == array.nbytes and self.dtype == dtype_code(array)
 
     def describe(self) -> str:
-        kind = self.kind.decode()
-        name = np.dtype(f"{kind}{self.item_size}").name if kind in "biufc" else "another dtype"
+        name = "another dtype"
+        if self.kind in b"biufc":
+            with contextlib.suppress(TypeError):  # such as an 8-bit float
+                name = np.dtype(f"{self.kind.decode()}{self.item_size}").name
         return f"{self.size // max(self.item_size, 1)} elements of {name}"
 
 
@@ -46,6 +49,7 @@ class Streams:
         self.courier = courier
         self._memory = memory
         self._widened: set[int] = set()
+        self._backlog: dict[int, int] = {}
 
     def lane_for(self, size: int, to: int) -> int:
         sizes = self._memory.sizes
@@ -57,6 +61,12 @@ class Streams:
             self._widened.add(to)
             self.rings.widen(to)
         return _WIDE if to in self._widened else _NARROW  # slow, but it needs no more memory
+
+    def needs_receipt(self, size: int, to: int) -> bool:
+        """ZeroMQ takes any amount, so past a chunk its sender waits for the ring to be read."""
+        earlier = self._backlog.get(to, 0) if self.rings.unread(self.rank, to) else 0
+        self._backlog[to] = earlier + size
+        return earlier + size > ZMQ_CHUNK
 
     def next_header(self, source: int) -> Header | None:
         if self.rings.unread(source, self.rank) < _HEADER.size:
@@ -75,11 +85,11 @@ class Outgoing:
             tag, array.nbytes, dtype_code(array), array.itemsize, kind, self._lane
         )
         self._rest = bytes_of(array).data
-        # ZeroMQ takes any amount, so a large message holds its sender back by this byte instead.
-        self._receipt = self._lane == _COURIER and array.nbytes > ZMQ_CHUNK
+        self._receipt = self._lane == _COURIER and streams.needs_receipt(array.nbytes, to)
         if self._lane == _COURIER:
             assert streams.courier
             streams.courier.send(MESSAGE, to, self._rest)
+            # The receiver takes this extra byte from the ring once it has the payload.
             self._header, self._rest = self._header + b"\0", self._rest[:0]
 
     def advance(self) -> bool:
@@ -91,13 +101,17 @@ class Outgoing:
         self._rest = self._rest[rings.write(to, self._lane == _WIDE, self._rest) :]
         return not self._rest and not (self._receipt and rings.unread(self._streams.rank, to))
 
+    def let_go(self) -> None:
+        """Go on from a copy, so that the array may change."""
+        self._rest = memoryview(bytes(self._rest))
+
 
 class Incoming:
     """Reads the payload after `header` into `target`, which has the right size."""
 
     def __init__(self, streams: Streams, source: int, header: Header, target: Array) -> None:
         self._streams, self._source, self._lane = streams, source, header.lane
-        self._target = target
+        self._target, self._direct = target, header.lane != _COURIER
         self._rest = target.data
 
     def advance(self) -> bool:
@@ -111,6 +125,13 @@ class Incoming:
             self._lane, self._rest = _NARROW, memoryview(bytearray(1))
         self._rest = self._rest[streams.rings.read(source, self._lane == _WIDE, self._rest) :]
         return not self._rest
+
+    def let_go(self) -> Array:
+        """Go on in a copy of the target, and return that."""
+        self._target = self._target.copy()
+        if self._direct:
+            self._rest = self._target[len(self._target) - len(self._rest) :].data
+        return self._target
 
     @property
     def awaits_courier(self) -> bool:
