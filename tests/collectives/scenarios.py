@@ -1,0 +1,46 @@
+"""Several checks in one launch, and the data that they send."""
+
+import time
+
+import numpy as np
+import pytest
+
+import zmqdist as dist
+from tests.jobs import TRANSPORTS, on_ranks
+
+on_every_transport = pytest.mark.parametrize("transport", TRANSPORTS)
+
+
+def check_on_ranks(size, *checks, transport=None, timeout=30):
+    """Run each `check(rank, size)` on every rank, with a barrier after it."""
+    assert on_ranks(size, _in_turn, checks, transport=transport, timeout=timeout) == [*range(size)]
+
+
+def _in_turn(checks):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for check in checks:
+        check(rank, size)
+        dist.barrier()
+    return rank
+
+
+def noise(size, *seed):
+    """Bytes that any rank can work out from the seed."""
+    return np.frombuffer(np.random.default_rng([size, *seed]).bytes(size), np.uint8).copy()
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def assert_receives(expected, src, tag=0, group=None):
+    array = np.zeros_like(expected)
+    assert dist.recv(array, src, group, tag) == src
+    assert_same(array, expected)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)

@@ -1,0 +1,280 @@
+"""Work in the background, callbacks, and threads."""
+
+import asyncio
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import zmqdist as dist
+from tests.collectives.scenarios import (
+    assert_receives,
+    assert_same,
+    check_on_ranks,
+    eventually,
+    noise,
+    on_every_transport,
+)
+
+
+def in_threads(function, count):
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(function, range(count)))
+    finally:
+        sys.setswitchinterval(before)
+
+
+def blocking_calls_start_no_thread(rank, size):
+    before = set(threading.enumerate())
+    dist.all_reduce(np.arange(50_000.0)[::2])
+    dist.all_gather_values(noise(50_000))
+    if rank < 2:
+        dist.send(noise(50_000), 1) if rank == 0 else assert_receives(noise(50_000), 0)
+    assert set(threading.enumerate()) <= before
+
+
+def every_operation_runs_in_the_background(rank, size):
+    for length in (2, 5000):
+        rows = np.arange(size * size * length).reshape(size, size, length) ** 2
+        own, total = rows[rank], rows.sum(0)
+        a, b, c = own.copy(), own.copy(), own.copy()
+        d, e, f = np.zeros((3, *rows.shape), int)
+        g, h, i = np.zeros((3, length), int)
+        j, k = np.zeros((2, *own.shape), int)
+        cases = [
+            (dist.broadcast, (a, 1), a, rows[1]),
+            (dist.all_reduce, (b,), b, total),
+            (dist.reduce, (c, 2), c, total if rank == 2 else own),
+            (dist.all_gather, (list(d), own), d, rows),
+            (dist.all_gather_into_tensor, (e, own), e, rows),
+            (dist.gather, (own, None if rank else list(f)), f, rows * (rank == 0)),
+            (dist.scatter, (g, None if rank else list(own)), g, rows[0, rank]),
+            (dist.reduce_scatter, (h, list(own)), h, total[rank]),
+            (dist.reduce_scatter_tensor, (i, own), i, total[rank]),
+            (dist.all_to_all, (list(j), list(own)), j, rows[:, rank]),
+            (dist.all_to_all_single, (k, own), k, rows[:, rank]),
+            (dist.barrier, (), own, own),
+        ]
+        works = [call(*arguments, async_op=True) for call, arguments, _, _ in cases]
+        for work, (_, _, output, expected) in reversed(list(zip(works, cases, strict=True))):
+            assert work.wait() and work.is_completed() and work.exception() is None
+            assert_same(output, expected)
+        assert works[1].result()[0] is b
+        assert works[1].get_future().value()[0] is b
+
+
+def calls_keep_their_order_whether_or_not_they_block(rank, size):
+    array = (np.arange(6000) + rank)[::2]
+    expected = np.arange(6000)[::2] + 1
+    dist.broadcast(array, 1, async_op=True)
+    blocks = np.random.default_rng(rank).random(25) < 0.3
+    for step, blocking in enumerate(blocks):
+        op = dist.ReduceOp.SUM if step % 2 else dist.ReduceOp.MAX
+        dist.all_reduce(array, op, async_op=not blocking)
+        expected *= size if step % 2 else 1
+    assert dist.all_gather_values(rank) == [*range(size)]
+    assert_same(array, expected)
+
+
+def work_goes_on_while_the_caller_computes(rank, size):
+    array = np.arange(100_000) + rank
+    work = dist.all_reduce(array, async_op=True)
+    deadline = time.monotonic() + 25
+    while rank == 0 and not work.is_completed():
+        assert time.monotonic() < deadline
+        np.sort(noise(50_000))
+    work.wait()
+    assert_same(array, size * np.arange(100_000) + sum(range(size)))
+
+
+def a_wait_may_time_out_and_be_repeated(rank, size):
+    if rank == 0:
+        work = dist.barrier(async_op=True)
+        with pytest.raises(dist.DistTimeoutError, match="barrier"):
+            work.wait(0.02)
+        assert not work.is_completed()
+        for peer in range(1, size):
+            dist.send(noise(1), peer)
+        assert work.wait()
+    else:
+        assert_receives(noise(1), 0)
+        dist.barrier()
+
+
+def an_error_belongs_to_its_own_work(rank, size):
+    array = np.arange(3)
+    bad, good = (dist.all_reduce(a, async_op=True) for a in (np.zeros(1 + rank), array))
+    good.wait()
+    assert isinstance(bad.exception(), dist.MismatchError) and not bad.is_success()
+    with pytest.raises(dist.MismatchError):
+        bad.wait()
+    assert_same(array, size * np.arange(3))
+
+
+def callbacks_may_start_collectives(rank, size):
+    def again(done):
+        (array,) = done.value()
+        dist.all_reduce(array)
+        return dist.all_reduce(array, async_op=True).get_future().wait()[0]
+
+    for step in range(15):
+        future = dist.all_reduce(np.arange(4) + step, async_op=True).get_future()
+        time.sleep(0.004 * (step % size == rank))  # so this rank's callback comes late
+        chained = future.then(again)
+        assert dist.broadcast_value(rank, src=1) == 1
+        assert_same(chained.wait(), (np.arange(4) + step) * size**3)
+
+
+def a_callback_that_exits_does_not_stop_the_group(rank, size):
+    if rank == 0:
+        chained = dist.barrier(async_op=True).get_future().then(lambda _: sys.exit(3))
+        dist.send(noise(1), 1)
+        with pytest.raises(SystemExit):
+            chained.wait()
+    else:
+        if rank == 1:
+            assert_receives(noise(1), 0)
+        dist.barrier()
+
+
+def a_receives_callback_may_wait_for_the_next_receive(rank, size):
+    if rank == 0:
+        arrays = np.zeros((2, 4), np.uint8)
+        first, second = (dist.irecv(array, 1) for array in arrays)
+        chained = first.get_future().then(lambda _: second.wait(10))
+        with dist.group.WORLD._link.post._lock:  # so that both complete in one step
+            dist.barrier()
+            dist.barrier()
+        assert chained.wait()
+        assert_same(arrays, np.stack([noise(4, 0), noise(4, 1)]))
+        return
+    dist.barrier()
+    for index in range(2 if rank == 1 else 0):
+        dist.send(noise(4, index), 0)
+    dist.barrier()
+
+
+def work_can_be_awaited(rank, size):
+    async def total():
+        return await dist.all_reduce(np.array([rank]), async_op=True).get_future()
+
+    assert asyncio.run(total())[0] == sum(range(size))
+
+
+@on_every_transport
+def test_asynchronous_work(transport):
+    check_on_ranks(
+        3,
+        blocking_calls_start_no_thread,
+        every_operation_runs_in_the_background,
+        calls_keep_their_order_whether_or_not_they_block,
+        work_goes_on_while_the_caller_computes,
+        a_wait_may_time_out_and_be_repeated,
+        an_error_belongs_to_its_own_work,
+        callbacks_may_start_collectives,
+        a_callback_that_exits_does_not_stop_the_group,
+        a_receives_callback_may_wait_for_the_next_receive,
+        work_can_be_awaited,
+        transport=transport,
+    )
+
+
+def threads_use_different_groups_at_once(rank, size):
+    groups = [dist.new_group() for _ in range(3)]
+
+    def use(index):
+        for step in range(20):
+            array = np.arange(1 + 300 * step) * (index + 1) + rank
+            work = dist.all_reduce(array, group=groups[index], async_op=step % 3 == 0)
+            assert work is None or work.wait()
+            assert_same(array, np.arange(len(array)) * (index + 1) * 2 + 1)
+
+    in_threads(use, 3)
+
+
+def threads_that_race_on_one_group_take_turns(rank, size):
+    """Any two calls may be paired, so each rank's share of the sum says which call it was."""
+    base = np.arange(2000) * 2**32
+
+    def race(index):
+        pairs = []
+        for number in range(30 * index, 30 * index + 30):
+            array = np.zeros(4000, int)[::2] if number % 2 else np.zeros(2000, int)
+            array[:] = base + (number << 16 * rank)
+            work = dist.all_reduce(array, async_op=number % 3 == 0)
+            assert work is None or work.wait()
+            assert_same(array, 2 * base + array[0])
+            assert array[0] >> 16 * rank & 0xFFFF == number
+            pairs.append(int(array[0]))
+        return pairs
+
+    ours, theirs = dist.all_gather_values(sorted(np.ravel(in_threads(race, 4)).tolist()))
+    assert ours == theirs
+
+
+def threads_send_and_receive_at_once(rank, size):
+    def talk(index):
+        tag, receives = divmod(index, 2)
+        for step, length in enumerate([1, 90, 5000, 300_000, 17] * 8):
+            if receives:
+                assert_receives(noise(length, 1 - rank, tag, step), 1 - rank, tag)
+            elif step % 3:
+                dist.send(noise(length, rank, tag, step), 1 - rank, tag=tag)
+            else:
+                dist.isend(noise(length, rank, tag, step), 1 - rank, tag=tag).wait()
+
+    work = dist.all_reduce(array := np.arange(300_000), async_op=True)
+    in_threads(talk, 6)
+    work.wait()
+    assert_same(array, 2 * np.arange(300_000))
+
+
+def threads_that_share_a_tag_get_each_message_once(rank, size):
+    def talk(index):
+        arrays = np.arange(200 * index, 200 * index + 200).reshape(200, 1)
+        for array in arrays:
+            dist.send(array, 1) if rank == 0 else dist.recv(array, 0)
+        return arrays
+
+    assert_same(np.sort(in_threads(talk, 4), axis=None), np.arange(800))
+
+
+def threads_do_not_mix_up_their_object_lists(rank, size):
+    def talk(index):
+        for _ in range(10):
+            objects = [index, *(noise(6000, index, part) for part in range(3))]
+            dist.send_object_list(objects, 1) if rank == 0 else dist.recv_object_list(objects, 0)
+            for part in range(3):
+                assert_same(objects[1 + part], noise(6000, objects[0], part))
+
+    in_threads(talk, 4)
+
+
+def thousands_of_receives_may_be_posted(rank, size):
+    arrays = np.arange(3000).reshape(-1, 1) * (1 - rank)
+    if rank == 0:
+        works = [dist.isend(arrays[tag], 1, tag=tag) for tag in reversed(range(3000))]
+    else:
+        works = [dist.irecv(arrays[tag], 0, tag=tag) for tag in range(3000)]
+    eventually(lambda: all(work.is_completed() for work in works))
+    assert_same(arrays.ravel(), np.arange(3000))
+
+
+@on_every_transport
+def test_threads(transport):
+    check_on_ranks(
+        2,
+        threads_use_different_groups_at_once,
+        threads_that_race_on_one_group_take_turns,
+        threads_send_and_receive_at_once,
+        threads_that_share_a_tag_get_each_message_once,
+        threads_do_not_mix_up_their_object_lists,
+        thousands_of_receives_may_be_posted,
+        transport=transport,
+    )

@@ -1,0 +1,152 @@
+"""Sends and receives that meet an exit, an interrupt, a slow rank or a timeout."""
+
+import os
+import signal
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import zmqdist as dist
+from tests.collectives.scenarios import (
+    assert_receives,
+    check_on_ranks,
+    eventually,
+    noise,
+    on_every_transport,
+)
+from tests.jobs import on_ranks
+from zmqdist.collectives.matching import INTAKE
+
+
+def _send_and_exit():
+    rank, link, lengths = dist.get_rank(), dist.group.WORLD._link, [8, 1000, 0, 3000]
+    if rank == 1:
+        for tag, length in enumerate(lengths):
+            dist.send(noise(length, tag), 0, tag=tag)
+    elif rank == 2:
+        dist.isend(noise(3_000_000), 0)
+        dist.destroy_process_group()
+    else:
+        eventually(lambda: link.watch.gone([1]))
+        for tag, length in reversed(list(enumerate(lengths))):
+            assert_receives(noise(length, tag), 1, tag)
+        assert_receives(noise(3_000_000), 2)
+        with pytest.raises(dist.PeerFailedError, match="rank 1"):
+            dist.recv(np.zeros(1), 1)
+
+
+@on_every_transport
+def test_what_a_rank_sent_before_it_left_still_arrives(transport):
+    assert on_ranks(3, _send_and_exit, transport=transport) == [None] * 3
+
+
+def _leave_a_payload_in_zeromq():
+    if dist.get_rank() == 1:
+        dist.send(noise(100), 0)
+        dist.destroy_process_group()
+        return
+    courier, until = dist.group.WORLD._link._courier, time.monotonic() + 0.4
+    receive = courier.receive
+    courier.receive = lambda *where: receive(*where) if time.monotonic() > until else None
+    assert_receives(noise(100), 1)
+
+
+def test_a_payload_that_zeromq_delivers_after_its_sender_has_left_is_awaited():
+    assert on_ranks(2, _leave_a_payload_in_zeromq, transport="zmq") == [None, None]
+
+
+def _interrupt(call, *arguments):
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    post = dist.group.WORLD._link.post
+    awaiting = post._matcher.awaiting_courier  # asked just before each sleep
+
+    def interrupt_once():
+        del post._matcher.awaiting_courier
+        os.kill(os.getpid(), signal.SIGALRM)
+        return awaiting()
+
+    post._matcher.awaiting_courier = interrupt_once
+    with pytest.raises(KeyboardInterrupt):
+        call(*arguments)
+
+
+def an_interrupted_receive_takes_no_message(rank, size):
+    array = np.zeros(9, np.uint8)
+    if rank == 1:
+        _interrupt(dist.recv, array, 0)
+    dist.barrier()
+    dist.send(noise(9), 1) if rank == 0 else assert_receives(noise(9), 0)
+    assert not array.any()
+
+
+def calls_interrupted_half_way_let_go_of_their_arrays(rank, size):
+    post, array = dist.group.WORLD._link.post, noise(5_000_000)
+    if rank == 0:
+        _interrupt(dist.send, array, 1)
+        array[:] = 0
+        with post._lock:  # holds the rest of the message back
+            dist.barrier()
+            dist.barrier()
+    else:
+        dist.barrier()
+        _interrupt(dist.recv, array, 0)
+        array[:] = 0
+        dist.barrier()
+        assert_receives(noise(5_000_000), 0)
+        assert not array.any()
+
+
+def test_an_interrupted_call_leaves_the_group_usable():
+    check_on_ranks(
+        2,
+        an_interrupted_receive_takes_no_message,
+        calls_interrupted_half_way_let_go_of_their_arrays,
+    )
+
+
+def a_stuck_sender_holds_back_the_rank_that_feeds_it(rank, size):
+    array = noise(INTAKE // 4)
+    if rank == 0:
+        for _ in range(25):
+            dist.send(array, 1)
+    elif rank == 1:
+        tracemalloc.start()
+        dist.send(array, 2)
+        assert tracemalloc.get_traced_memory()[1] < 2 * INTAKE
+        tracemalloc.stop()
+        for _ in range(25):
+            assert_receives(array, 0)
+    else:
+        time.sleep(0.8)
+        assert_receives(array, 1)
+
+
+def a_timeout_ignores_other_traffic_and_yields_to_an_explicit_one(rank, size):
+    groups = [dist.new_group(timeout=30) for _ in range(3)]
+    array = np.zeros(1)
+    for group in groups:
+        group._link.watch.seconds = 0.2  # forming a group may take longer than this
+    if rank == 0:
+        assert dist.irecv(array, 1, groups[0]).wait(30)
+        with pytest.raises(dist.DistTimeoutError, match="rank 1 did not arrive"):
+            dist.recv(array, 1, groups[1])
+        with pytest.raises(dist.DistTimeoutError, match="rank 1 did not arrive"):
+            dist.irecv(array, 1, groups[2]).get_future().then(lambda done: done.value()).wait()
+    elif rank == 1:
+        time.sleep(0.5)
+        dist.send(array, 0, groups[0])
+    else:
+        with pytest.raises(dist.DistTimeoutError):
+            for _ in range(100_000):
+                dist.isend(array, 0, groups[1], tag=1).wait(30)
+                time.sleep(0.001)
+
+
+def test_waiting_is_bounded_in_memory_and_in_time():
+    check_on_ranks(
+        3,
+        a_stuck_sender_holds_back_the_rank_that_feeds_it,
+        a_timeout_ignores_other_traffic_and_yields_to_an_explicit_one,
+    )
