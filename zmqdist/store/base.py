@@ -27,6 +27,7 @@ class Store:
     """
 
     _seconds = DEFAULT_TIMEOUT
+    _is_clone = False
 
     def set(self, key: Text, value: Text) -> None:
         self._call("set", [_key(key)], [_value(value)])
@@ -93,8 +94,8 @@ class Store:
 
     def barrier(self, key: Text, world_size: int, timeout: Timeout | None = None) -> None:
         """Block until `world_size` callers have come with this key, which may be used again."""
-        if operator.index(world_size) < 1:
-            raise ValueError(f"world_size must be at least 1, not {world_size}")
+        if not 0 < operator.index(world_size) < 2**31:
+            raise ValueError(f"world_size must be at least 1 and below 2**31, not {world_size}")
         full_count = self._call("arrive", [_key(key)], [], operator.index(world_size), timeout)
         self._call("pass", [_key(key)], [], full_count, timeout)
 
@@ -107,8 +108,10 @@ class Store:
         self._seconds = to_seconds(timeout)
 
     def clone(self: AnyStore) -> AnyStore:
-        """Another handle on the same contents, with a timeout of its own."""
-        return copy.copy(self)
+        """Another handle on the same contents, with a timeout of its own. Closing it is a no-op."""
+        twin = copy.copy(self)
+        twin._is_clone = True
+        return twin
 
     def close(self) -> None:
         """Let go now, rather than when the store is collected or the process ends."""
@@ -142,7 +145,8 @@ class Store:
 
 def _key(key: Text) -> str:
     if isinstance(key, str):
-        return str(key) if key.isascii() else key.encode().decode()  # refuses lone surrogates
+        plain = type(key) is str and key.isascii()
+        return key if plain else key.encode().decode()  # which refuses lone surrogates
     if isinstance(key, bytes):
         return key.decode()
     raise TypeError(f"a key must be str or bytes, not {type(key).__name__}")

@@ -42,17 +42,11 @@ class ZmqStore(Store):
         elif self.endpoint.startswith("tcp://") and self.endpoint.endswith(":0"):
             raise ValueError("port 0 lets a master pick a port; a client needs the master's .port")
         self._handle = _Handle(self.endpoint, self._seconds, self._server)
-        self._owns_handle = True
         if self._server and workers > 0 and wait_for_workers:
             self._await_workers(self._server, workers)
 
-    def clone(self: Any) -> Any:
-        twin = Store.clone(self)
-        twin._owns_handle = False
-        return twin
-
     def close(self) -> None:
-        if not self._owns_handle:
+        if self._is_clone:
             return
         if self._server:
             self._server.retire(within=0)

@@ -9,7 +9,13 @@ import msgspec
 
 from zmqdist.errors import DistError, DistNetworkError
 from zmqdist.host.process import Process
-from zmqdist.store.protocol import Request, StoreTimeoutError, decode_reply, encode_request
+from zmqdist.store.protocol import (
+    Request,
+    StoreGoneError,
+    StoreTimeoutError,
+    decode_reply,
+    encode_request,
+)
 from zmqdist.store.server import Welcome
 from zmqdist.wire.requester import DisconnectedError, Requester
 
@@ -27,6 +33,7 @@ class Connection:
         self.welcome = self._say_hello(seconds, worker)
 
     def execute(self, request: Request, grace: float = _GRACE) -> Any:
+        request.server = self.welcome.server
         deadline = time.monotonic() + request.timeout + grace
 
         def check() -> None:
@@ -41,9 +48,9 @@ class Connection:
         if not self._ended:
             try:
                 return decode_reply(self._requester.request([encode_request(request)], check)[0])
-            except DisconnectedError:
+            except (DisconnectedError, StoreGoneError):
                 self._end("is gone: its server has stopped or died")
-        raise DistNetworkError(f"the store at {self.endpoint} {self._ended}")
+        raise StoreGoneError(f"the store at {self.endpoint} {self._ended}")
 
     def close(self) -> None:
         with contextlib.suppress(DistError):

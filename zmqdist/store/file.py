@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import mmap
+import operator
 import os
 import stat
 import struct
@@ -37,10 +38,12 @@ class FileStore(Store):
 
     def __init__(self, file_name: str | os.PathLike[str], world_size: int = -1) -> None:
         self.path = os.fspath(file_name)
-        self._handle = _Handle(_Log(os.path.abspath(os.path.expanduser(self.path)), world_size))
+        path = os.path.abspath(os.path.expanduser(self.path))
+        self._handle = _Handle(_Log(path, operator.index(world_size)))
 
     def close(self) -> None:
-        self._handle.close()
+        if not self._is_clone:
+            self._handle.close()
 
     def _execute(self, request: Request) -> Any:
         deadline = time.monotonic() + request.timeout
@@ -68,7 +71,7 @@ class _Handle:
 
     def _adopt(self, log: _Log) -> None:
         self._log, self._pid = log, os.getpid()
-        self.close = Closer(self, Stage.CLIENTS, log.close)
+        self.close = Closer(self, Stage.CLIENTS, log.close, log.disown)
 
 
 class _Header(NamedTuple):
@@ -76,6 +79,15 @@ class _Header(NamedTuple):
     end: int = _HEADER.size  # moved after a record is written, so a torn one is never read
     users_ever: int = 0
     users_open: int = 0
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.in_turn = False
+        self.to_close: list[_Log] = []
+
+
+_this_thread = _ThisThread()
 
 
 class _Log:
@@ -87,7 +99,8 @@ class _Log:
         self._table, self._replayed = Table(), _HEADER.size
         while not self._open():
             pass
-        self._end_word = memoryview(mmap.mmap(self._fd, _HEADER.size))[len(_MAGIC) :]
+        with open(f"/proc/self/fd/{self._fd}", "r+b") as again:  # a mapping of _fd keeps its locks
+            self._end_word = memoryview(mmap.mmap(again.fileno(), _HEADER.size))[len(_MAGIC) :]
 
     def apply(self, request: Request) -> tuple[Any, int]:
         """The result, and where the log ended then."""
@@ -109,6 +122,9 @@ class _Log:
         sleep_on(self._end_word, end % 2**32, seconds)
 
     def close(self) -> None:
+        if _this_thread.in_turn:  # the garbage collector calls, and the turn would never come
+            _this_thread.to_close.append(self)
+            return
         with contextlib.suppress(DistStoreError), self._turn():
             header = self._header()
             self._write_header(header._replace(users_open=header.users_open - self._counted))
@@ -117,7 +133,12 @@ class _Log:
                 remove(self.path)
             self._lock(fcntl.F_UNLCK, _PRESENCE)
         with self._threads:
-            fd, self._fd = self._fd, -1
+            self.disown()
+
+    def disown(self) -> None:
+        """A forked child must not keep the locks of a parent that is killed."""
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
             os.close(fd)
 
     def _open(self) -> bool:
@@ -140,7 +161,8 @@ class _Log:
         if not status.st_nlink:
             return False
         header = self._header() if status.st_size or not stat.S_ISREG(status.st_mode) else _Header()
-        if header.users_open and self._is_alone():  # its users were killed
+        cut_short = header.end > status.st_size
+        if (header.users_open or cut_short) and self._is_alone():  # its users were killed
             header = _Header()
         self._write_header(
             _Header(_MAGIC, header.end, *(count + self._counted for count in header[2:]))
@@ -183,12 +205,16 @@ class _Log:
             if self._fd < 0:
                 raise DistStoreError(f"the store {self.path} is closed")
             try:
+                _this_thread.in_turn = True
                 self._lock(fcntl.F_WRLCK, _TURN)
                 yield
             except OSError as error:
                 raise DistStoreError(f"cannot use the store {self.path}: {error}") from None
             finally:
                 self._lock(fcntl.F_UNLCK, _TURN)
+                _this_thread.in_turn = False
+                while _this_thread.to_close:
+                    _this_thread.to_close.pop().close()
 
     def _is_alone(self) -> bool:
         return self._lock(fcntl.F_WRLCK, _PRESENCE, fcntl.F_OFD_GETLK) == fcntl.F_UNLCK

@@ -1,19 +1,20 @@
 """Somebody else's store, such as torch's, behind our methods and errors."""
 
-import math
+import contextlib
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 from zmqdist.errors import DistNetworkError, DistStoreError, QueueEmptyError
 from zmqdist.store.base import DEFAULT_TIMEOUT, Store
 from zmqdist.store.protocol import Request, shown
-from zmqdist.store.table import Blocked
+from zmqdist.store.table import Blocked, checked_sum
 from zmqdist.units import to_seconds
 
 _ERRORS = {kind.__name__: kind for kind in (DistNetworkError, DistStoreError, QueueEmptyError)}
 _LONGEST_PAUSE = 0.01
+_UNCONFIRMED = ("set", "append", "queue_push")  # torch returns before its server has done these
+_BARRIERS = "zmqdist/barriers/"  # keeps their counts apart from values
 
 
 def adapt(store: Any) -> Store:
@@ -33,7 +34,10 @@ class _ForeignStore(Store):
 
     def _execute(self, request: Request) -> Any:
         try:
-            return self._translate(request)
+            result = self._translate(request)
+            if request.op in _UNCONFIRMED:
+                self._store.check(request.keys)
+            return result
         except RuntimeError as error:
             ours = _ERRORS.get(type(error).__name__)
             if ours is None or isinstance(error, ours):
@@ -56,6 +60,8 @@ class _ForeignStore(Store):
             case "check":
                 return store.check(keys)
             case "add":
+                if store.check(keys):  # torch's server drops a client that adds to a non-number
+                    checked_sum(keys[0], store.get(keys[0]), request.number)
                 return store.add(keys[0], request.number)
             case "list_keys" | "num_keys":
                 found = [
@@ -63,21 +69,30 @@ class _ForeignStore(Store):
                 ]
                 return found if request.op == "list_keys" else len(found)
             case "queue_pop":
-                if not math.isinf(request.timeout):
-                    store.set_timeout(timedelta(seconds=request.timeout))
-                return store.queue_pop(keys[0], bool(request.number))
+                return self._pop(request) if request.number else store.queue_pop(keys[0], False)
             case "arrive":
-                count = store.add(keys[0], 1)
+                count = store.add(_BARRIERS + keys[0], 1)
                 return count + -count % request.number
             case "pass":
                 _poll(
-                    lambda: store.add(keys[0], 0) >= request.number,
+                    lambda: store.add(_BARRIERS + keys[0], 0) >= request.number,
                     lambda: f"the barrier {keys[0]!r}",
                     request.timeout,
                 )
             case _:
                 return getattr(store, request.op)(keys[0], *request.values)
         return None
+
+    def _pop(self, request: Request) -> bytes:
+        key, items = request.keys[0], []
+
+        def popped() -> bool:
+            with contextlib.suppress(QueueEmptyError):
+                items.append(self._execute(Request("queue_pop", [key])))
+            return bool(items)
+
+        _poll(popped, lambda: f"an item in the queue {key!r}", request.timeout)
+        return bytes(items[0])
 
 
 def _poll(ready: Callable[[], bool], reason: Callable[[], str], seconds: float) -> None:

@@ -21,4 +21,4 @@ def launched_processes(store: Store, size: int) -> list[Process]:
     if not isinstance(store, ZmqStore) or store.endpoint != variable("ZMQDIST_STORE"):
         return []
     processes = msgspec.msgpack.decode(store.get(_KEY), type=list[Process])
-    return processes if len(processes) == size else []
+    return processes if len(processes) == size and Process.current() in processes else []

@@ -19,7 +19,6 @@ from msgspec.msgpack import decode, encode
 from zmqdist.errors import (
     DistBackendError,
     DistError,
-    DistNetworkError,
     DistTimeoutError,
     PeerFailedError,
     name_ranks,
@@ -28,7 +27,7 @@ from zmqdist.host import folder
 from zmqdist.host.process import Process
 from zmqdist.store.launched import launched_processes
 from zmqdist.store.prefix import PrefixStore
-from zmqdist.store.protocol import StoreTimeoutError
+from zmqdist.store.protocol import StoreGoneError, StoreTimeoutError
 from zmqdist.store.rendezvous import Place
 
 _SLICE = 0.04
@@ -93,7 +92,7 @@ class Meeting:
         expected: Sequence[Process] = (),
     ) -> None:
         self._place = place
-        self._store = PrefixStore(f"zmqdist/{topic}", place.store)
+        self._store = PrefixStore(f"zmqdist/{place.job}/{topic}", place.store)
         self._title = f"rendezvous for {topic.partition('/')[0]}"
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
@@ -154,7 +153,7 @@ class Meeting:
             with contextlib.suppress(DistError):
                 self._fail(_Failure(f"{self._title}: rank {me} gave up: {error!r}", dead=[me]))
         folder.sweep()
-        if isinstance(error, DistNetworkError) and self._place.hosted_by_rank_0:
+        if isinstance(error, StoreGoneError) and self._place.hosted_by_rank_0:
             dead = [rank for rank in self._dead() if rank != 0] or [0]
             raise PeerFailedError(
                 f"{self._title}: {name_ranks(dead)} died or left", dead
@@ -227,8 +226,11 @@ class Meeting:
         if not outcome.failure:
             alive = not any(other.process.is_dead() for other in cards)
             return _conflict([*cards, card], self._names) if alive else None
-        awaited = all(other.rank != card.rank for other in cards) and not outcome.failure.late
-        if awaited and self._store.add(f"{attempt}/told/{card.rank}", 1) == 1:
+        if outcome.failure.late or any(other.rank == card.rank for other in cards):
+            return None
+        if outcome.failure.dead and self._store.check([f"{attempt + 1}/0"]):
+            return None  # somebody is trying again already
+        if self._store.add(f"{attempt}/told/{card.rank}", 1) == 1:
             raise outcome.failure.error()
         return None
 

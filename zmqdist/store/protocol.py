@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from zmqdist.errors import DistStoreError, QueueEmptyError
+from zmqdist.errors import DistError, DistNetworkError, DistStoreError, QueueEmptyError
 from zmqdist.units import KIB, MIB, format_bytes
 
 VERSION = 1
@@ -21,12 +21,15 @@ class Request(msgspec.Struct, array_like=True):
     number: int = 0
     timeout: float = 0.0
     """How long the request may block, in seconds; 0 for no limit."""
+    server: int = 0
+    """The server that it is meant for, so that a later one at the address refuses it; 0 for any."""
 
 
 class Status(str, enum.Enum):
     OK = "ok"
     TIMEOUT = "timeout"
     EMPTY = "empty"
+    GONE = "gone"
     ERROR = "error"
 
 
@@ -34,7 +37,12 @@ class StoreTimeoutError(DistStoreError):
     """What was waited for did not come."""
 
 
-_ERRORS = {
+class StoreGoneError(DistNetworkError):
+    """The server that this client knew has stopped, and the contents with it."""
+
+
+_ERRORS: dict[Status, type[DistError]] = {
+    Status.GONE: StoreGoneError,
     Status.TIMEOUT: StoreTimeoutError,
     Status.EMPTY: QueueEmptyError,
     Status.ERROR: DistStoreError,
@@ -84,7 +92,7 @@ def encode_result(result: object) -> bytes:
     return _PREFIX + _encode((Status.OK, result))
 
 
-def encode_error(error: DistStoreError) -> bytes:
+def encode_error(error: DistError) -> bytes:
     status = next(status for status, kind in _ERRORS.items() if isinstance(error, kind))
     return _PREFIX + _encode((status, str(error)))
 
@@ -93,7 +101,7 @@ def decode_reply(frame: memoryview) -> Any:
     """The result; raises the error if that is what the server sent."""
     try:
         status, result = _decode_reply(_body(frame))
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise DistStoreError(f"the reply is not from a zmqdist store: {error}") from None
     if status is not Status.OK:
         raise _ERRORS[status](result)

@@ -1,8 +1,8 @@
 """From an `init_method` or the environment to a store, a rank and a world size."""
 
+import contextlib
 import operator
 import os
-import threading
 import time
 import zlib
 from typing import Any, NamedTuple
@@ -14,12 +14,14 @@ from zmqdist.store.base import Store
 from zmqdist.store.client import ZmqStore
 from zmqdist.store.file import FileStore
 from zmqdist.store.foreign import adapt
-from zmqdist.store.server import LINGER_SECONDS, Server, State
+from zmqdist.store.server import LINGER_SECONDS, State, running_at
 from zmqdist.units import to_whole, variable
 from zmqdist.wire import endpoint as endpoints
 
 _FORMS = "env://, tcp://HOST:PORT, ipc:///PATH or file:///PATH"
 _ADVICE = "start the program with 'zmqdist run -n N', or set it on every rank"
+_PROBE = 0.5  # how long whatever holds an address has to answer as a store
+_PAUSE = 0.05
 
 
 class Place(NamedTuple):
@@ -29,6 +31,8 @@ class Place(NamedTuple):
     rank: int
     size: int
     hosted_by_rank_0: bool = False
+    job: str = ""
+    """Tells apart the jobs that a launcher's ranks start on its one store."""
 
 
 def find_place(init_method: str | None, store: Any, rank: int, size: int, seconds: float) -> Place:
@@ -45,7 +49,8 @@ def find_place(init_method: str | None, store: Any, rank: int, size: int, second
     if scheme == "file":
         return Place(FileStore(unquote(address)), rank, size)
     if scheme == "env" and (launchers := variable("ZMQDIST_STORE")):
-        return Place(ZmqStore(launchers, timeout=seconds), rank, size)
+        job = variable("MASTER_PORT") or ""
+        return Place(ZmqStore(launchers, timeout=seconds), rank, size, job=job)
     endpoint = _local_endpoint() if scheme == "env" else endpoints.parse(f"{scheme}://{address}")
     store = _host(endpoint, seconds) if rank == 0 else _visit(endpoint, seconds)
     return Place(store, rank, size, hosted_by_rank_0=True)
@@ -115,27 +120,23 @@ def _host(endpoint: str, seconds: float) -> Store:
     """Serve the store, unless one that an earlier group left there can be shared."""
     deadline = time.monotonic() + min(seconds, LINGER_SECONDS + 1)
     while True:
-        threads = threading.enumerate()
-        ours = any(isinstance(t, Server) and t.endpoint == endpoint for t in threads)
-        refusal = endpoints.address_in_use(endpoint)
+        ours = running_at(endpoint)
         if not ours:
-            try:
+            with contextlib.suppress(endpoints.AddressInUseError):
                 return ZmqStore(endpoint, is_master=True, timeout=seconds)
-            except endpoints.AddressInUseError:
-                pass
         try:
-            store = ZmqStore(endpoint, timeout=0.5)
+            store = ZmqStore(endpoint, timeout=_PROBE)
         except DistNetworkError:
             if ours:
-                continue  # it has just stopped
-            return ZmqStore(endpoint, is_master=True, timeout=seconds)
+                continue  # it is stopping
+            return ZmqStore(endpoint, is_master=True, timeout=seconds)  # or another program has it
         if ours or _state(store) is State.RETIRED:
             store.set_timeout(seconds)
             return store
         store.close()
         if _state(store) is State.SERVING or time.monotonic() > deadline:
-            raise refusal
-        time.sleep(0.05)
+            raise endpoints.address_in_use(endpoint)
+        time.sleep(_PAUSE)
 
 
 def _visit(endpoint: str, seconds: float) -> Store:
@@ -152,4 +153,10 @@ def _visit(endpoint: str, seconds: float) -> Store:
             store.set_timeout(seconds)
             return store
         store.close()
-        time.sleep(0.05)
+        if time.monotonic() > deadline:
+            raise DistTimeoutError(
+                f"rank 0 did not arrive within {seconds:g} s: "
+                f"an earlier job is still ending at {endpoint}",
+                [0],
+            )
+        time.sleep(_PAUSE)

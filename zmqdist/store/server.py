@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import logging
 import math
+import os
 import threading
 import time
 from collections import deque
@@ -12,18 +13,19 @@ from typing import Any
 
 import msgspec
 
-from zmqdist.errors import DistStoreError
+from zmqdist.errors import DistError, DistStoreError
 from zmqdist.host.lifetime import Closer, Stage, ending_by_exception
 from zmqdist.host.process import Process
 from zmqdist.store import protocol
 from zmqdist.store.parking import Parked, Parking
-from zmqdist.store.protocol import Request
+from zmqdist.store.protocol import Request, StoreGoneError
 from zmqdist.store.table import Blocked, Table
 from zmqdist.wire.router import Delivery, Message, Router
 
 LINGER_SECONDS = 10.0
 _LINGER_AFTER_EXCEPTION = 1.0  # enough for the others to read why a rendezvous failed
 _TICK = 0.1
+_GREETINGS = ("hello", "bye")
 _BACKLOG = 16  # unread replies for each connection; more are dropped, to bound memory
 _log = logging.getLogger(__name__)
 
@@ -37,19 +39,21 @@ class State(str, enum.Enum):
 class Welcome(msgspec.Struct, array_like=True):
     process: Process
     state: State
+    server: int
 
 
 class Server(threading.Thread):
     def __init__(self, endpoint: str, expected_workers: int = 0) -> None:
         super().__init__(name="zmqdist-store", daemon=True)
-        for other in threading.enumerate():
-            if isinstance(other, Server) and other.endpoint == endpoint:
-                other._make_way()
+        if (earlier := running_at(endpoint)) and earlier.state is not State.SERVING:
+            earlier.retire(within=0)
+            earlier.join()
         self._router = Router(endpoint, longest_frame=protocol.LONGEST_MESSAGE, backlog=_BACKLOG)
         self.endpoint: str = self._router.endpoint
-        self.state = State.SERVING
+        self.state: State = State.SERVING
         self.absent_workers = expected_workers
         self.workers_came = threading.Event()
+        self._id = 1 + int.from_bytes(os.urandom(4), "little")
         self._stop_at = math.inf
         self._clients: dict[str, Process] = {}
         self._changed: deque[str] = deque()
@@ -65,6 +69,7 @@ class Server(threading.Thread):
             self.state = State.RETIRED
 
     def run(self) -> None:
+        roll_call_at = 0.0
         try:
             while self.state is State.SERVING or self._is_needed():
                 now = time.monotonic()
@@ -73,19 +78,16 @@ class Server(threading.Thread):
                 message = self._router.receive(min(_TICK, self._parking.next_deadline() - now))
                 if message:
                     self._handle(message)
-                else:
+                if self.state is not State.SERVING and now >= roll_call_at:
                     self._forget_dead_clients()
+                    roll_call_at = now + _TICK
                 while self._changed:
                     for parked in self._parking.waiting_for(self._changed.popleft()):
                         self._resume(parked)
         finally:
             self._router.close()
             self._table, self._parking = Table(), Parking()
-
-    def _make_way(self) -> None:
-        if self.state is not State.SERVING:
-            self.retire(0)
-            self.join()
+            self._closer()  # nothing is left to do at exit
 
     def _linger(self) -> None:
         self.state = State.EXITING
@@ -97,14 +99,20 @@ class Server(threading.Thread):
         return bool(self._clients or self.absent_workers > 0) and time.monotonic() < self._stop_at
 
     def _forget_dead_clients(self) -> None:
-        if self.state is not State.SERVING:
-            self._clients = {name: p for name, p in self._clients.items() if not p.is_dead()}
+        ending = Process.current() if self.state is State.EXITING else None
+        self._clients = {
+            name: process
+            for name, process in self._clients.items()
+            if process != ending and not process.is_dead()
+        }
 
     def _handle(self, message: Message) -> None:
         try:
             if len(message.body) != 1:
                 raise DistStoreError(f"a request is one frame, not {len(message.body)}")
             request = protocol.decode_request(message.body[0])
+            if request.server not in (0, self._id):
+                raise StoreGoneError("another store has taken its address")
             result = (
                 self._greet(request) if request.op in _GREETINGS else self._table.apply(request)
             )
@@ -115,7 +123,7 @@ class Server(threading.Thread):
                 self._parking.wait_for(parked, result.key)
             else:
                 self._answer(message, request, result)
-        except DistStoreError as error:
+        except DistError as error:
             self._refuse(message, error)
 
     def _resume(self, parked: Parked, overdue: bool = False) -> None:
@@ -139,7 +147,7 @@ class Server(threading.Thread):
             if request.op == "queue_pop":
                 self._table.put_back(request.keys[0], result)
 
-    def _refuse(self, message: Message, error: DistStoreError) -> None:
+    def _refuse(self, message: Message, error: DistError) -> None:
         self._router.reply(message.envelope, [protocol.encode_error(error)])
 
     def _greet(self, request: Request) -> Welcome | None:
@@ -158,7 +166,10 @@ class Server(threading.Thread):
             if self.absent_workers <= 0:
                 self.workers_came.set()
         self._clients[name] = process
-        return Welcome(Process.current(), self.state)
+        return Welcome(Process.current(), self.state, self._id)
 
 
-_GREETINGS = ("hello", "bye")
+def running_at(endpoint: str) -> Server | None:
+    """This process's server at that endpoint."""
+    servers = (thread for thread in threading.enumerate() if isinstance(thread, Server))
+    return next((server for server in servers if server.endpoint == endpoint), None)

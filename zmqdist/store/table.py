@@ -28,6 +28,15 @@ class Blocked(NamedTuple):
         return StoreTimeoutError(f"timeout after {seconds:g} s waiting for {self.reason()}")
 
 
+def checked_sum(key: str, value: bytes, amount: int) -> int:
+    if not _NUMBER.fullmatch(value):
+        raise DistStoreError(f"cannot add to {key!r}: it holds {value[:40]!r}, not a number")
+    total = int(value) + amount
+    if not -(2**63) <= total < 2**63:
+        raise DistStoreError(f"cannot add to {key!r}: {total} does not fit in 64 bits")
+    return total
+
+
 class Table:
     def __init__(self, on_change: Callable[[str], object] = lambda key: None) -> None:
         self._values: dict[str, bytes] = {}
@@ -85,12 +94,7 @@ class Table:
 
     def _add(self, request: Request) -> int:
         key = request.keys[0]
-        value = self._values.get(key, b"0")
-        if not _NUMBER.fullmatch(value):
-            raise DistStoreError(f"cannot add to {key!r}: it holds {value[:40]!r}, not a number")
-        total = int(value) + request.number
-        if not -(2**63) <= total < 2**63:
-            raise DistStoreError(f"cannot add to {key!r}: {total} does not fit in 64 bits")
+        total = checked_sum(key, self._values.get(key, b"0"), request.number)
         self._write(key, b"%d" % total)
         return total
 

@@ -1,6 +1,7 @@
 """Endpoints: reading them, making them, and guarding an ipc path while a server uses it."""
 
 import contextlib
+import ipaddress
 import os
 import socket
 import stat
@@ -40,6 +41,8 @@ def tcp(host: str, port: int) -> str:
 
 
 def _resolve(host: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(host))
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -73,7 +76,7 @@ def ipc_path(endpoint: str) -> str | None:
 def check_owner(endpoint: str) -> None:
     """Refuse an ipc socket that another user has put there."""
     path = ipc_path(endpoint)
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+    with contextlib.suppress(OSError):  # what cannot be seen cannot be connected to either
         if path and _is_private(path):
             folder.check_private()
         elif path and os.stat(path).st_uid != os.geteuid():

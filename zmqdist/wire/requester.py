@@ -6,9 +6,10 @@ from collections.abc import Callable
 import zmq
 
 from zmqdist.wire.endpoint import check_owner
-from zmqdist.wire.sockets import Frames, new_socket, receive_frames, send_frames
+from zmqdist.wire.sockets import Frames, new_socket, receive_frames, send_frames, shared_context
 
 _SLICE_MS = 25
+_NEVER_MS = 10**9  # with -1, ZeroMQ drops a reply that came just before the connection broke
 
 
 class DisconnectedError(Exception):
@@ -18,16 +19,22 @@ class DisconnectedError(Exception):
 class _Line:
     """One REQ socket, and the monitor that reports when its connection breaks."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, await_server: bool) -> None:
         check_owner(endpoint)
-        self.socket = new_socket(zmq.REQ, endpoint)
+        context = shared_context()
+        self.socket = new_socket(zmq.REQ, endpoint, context)
         self.socket.req_relaxed = self.socket.req_correlate = True
         self.socket.rcvtimeo = _SLICE_MS
-        self.socket.reconnect_ivl = 5
-        self.socket.reconnect_ivl_max = 100
+        events = zmq.EVENT_DISCONNECTED
+        if await_server:
+            self.socket.reconnect_ivl, self.socket.reconnect_ivl_max = 5, 100
+        else:
+            events |= zmq.EVENT_CONNECT_RETRIED
+            self.socket.reconnect_ivl = _NEVER_MS
         address = f"inproc://monitor-{os.urandom(8).hex()}"
-        self.socket.monitor(address, zmq.EVENT_DISCONNECTED)
-        self.monitor = new_socket(zmq.PAIR, address)
+        self.socket.monitor(address, events)
+        self.monitor = new_socket(zmq.PAIR, address, context)
+        self.monitor.rcvhwm = 0  # a full monitor would block the context's I/O thread
         self.monitor.connect(address)
         self.socket.connect(endpoint)
 
@@ -42,23 +49,28 @@ class _Line:
                     raise DisconnectedError
                 check()
             except Exception:
-                if not self.socket.poll(0):  # a server may reply and then end at once
+                if not self.socket.poll(_SLICE_MS):  # a server may reply and then end at once
                     raise
 
     def close(self) -> None:
-        self.socket.monitor(None, 0)
+        if not self.socket.closed:
+            self.socket.monitor(None, 0)
         self.monitor.close()
         self.socket.close()
 
 
 class Requester:
-    """Each request in flight has a socket to itself, so a slow one holds up no other."""
+    """Each request in flight has a socket to itself, so a slow one holds up no other.
+
+    Requests wait for a server to appear until one has been answered. From then on, a refused
+    connection means that the server has gone.
+    """
 
     def __init__(self, endpoint: str) -> None:
         self.endpoint = endpoint
         self._idle: list[_Line] = []
         self._pid = os.getpid()
-        self._closed = False
+        self._answered = self._closed = False
 
     def request(self, frames: Frames, check: Callable[[], None]) -> list[memoryview]:
         """Send once and wait for the reply. `check` runs between waits, and raises to give up."""
@@ -67,13 +79,14 @@ class Requester:
         try:
             line = self._idle.pop()
         except IndexError:
-            line = _Line(self.endpoint)
+            line = _Line(self.endpoint, await_server=not self._answered)
         try:
             send_frames(line.socket, frames)
             reply = line.await_reply(check)
         except BaseException:
             line.close()  # which tells the server that nobody waits for this reply
             raise
+        self._answered = True
         self._idle.append(line)
         if self._closed:
             self.close()
@@ -86,3 +99,5 @@ class Requester:
                 self._idle.pop().close()
             except IndexError:
                 return
+
+    __del__ = close  # for a forked child, whose new sockets nobody else knows of

@@ -74,8 +74,13 @@ class Router:
         return Message(frames[:1], frames[1:])
 
     def reply(self, envelope: Frames, body: Frames) -> Delivery:
+        frames = [*envelope, *body]
         try:
-            send_frames(self._socket, [*envelope, *body], DONT_WAIT)
+            try:
+                send_frames(self._socket, frames, DONT_WAIT)
+            except zmq.Again:
+                self._socket.get(zmq.EVENTS)  # makes a busy socket learn what has been read
+                send_frames(self._socket, frames, DONT_WAIT)
         except zmq.Again:
             return Delivery.FULL
         except zmq.ZMQError as error:

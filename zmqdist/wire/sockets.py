@@ -7,7 +7,6 @@ from typing import Any
 
 import zmq
 
-Socket = zmq.Socket[bytes]
 Frames = Sequence[Any]
 """Anything with the buffer protocol. Frames are copied, so the caller may reuse them at once."""
 
@@ -20,7 +19,17 @@ _MORE = int(zmq.SNDMORE)
 _send = zmq.backend.Socket.send
 
 
+class Socket(zmq.Socket[bytes]):
+    pid: int = 0
+
+    def __del__(self) -> None:
+        if self.pid == os.getpid():  # a forked child can neither use nor close it
+            super().__del__()
+
+
 class Context(zmq.Context[Socket]):
+    _socket_class = Socket
+
     def __init__(self) -> None:
         super().__init__()
         self.set(zmq.MAX_SOCKETS, 16384)
@@ -34,8 +43,13 @@ def _context_of(pid: int) -> Context:
     return Context()
 
 
-def new_socket(kind: int, endpoint: str, context: Context | None = None) -> Socket:
-    socket = (context or _context_of(os.getpid())).socket(kind)
+def shared_context() -> Context:
+    return _context_of(os.getpid())
+
+
+def new_socket(kind: int, endpoint: str, context: Context) -> Socket:
+    socket = context.socket(kind)
+    socket.pid = os.getpid()
     socket.linger = 0
     socket.ipv6 = endpoint.startswith("tcp://[")
     return socket

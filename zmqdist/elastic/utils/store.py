@@ -19,12 +19,13 @@ __all__ = ["barrier", "get_all", "store_timeout", "synchronize"]
 @contextlib.contextmanager
 def store_timeout(store: Any, timeout: Timeout) -> Iterator[None]:
     """Give the store another timeout for the length of a `with` block."""
-    seconds, before = to_seconds(timeout), store.timeout
+    seconds, before = to_seconds(timeout), getattr(store, "timeout", None)
     store.set_timeout(timedelta(seconds=0 if math.isinf(seconds) else seconds))
     try:
         yield
     finally:
-        store.set_timeout(before)
+        if before is not None:  # a stand-in may have the methods only
+            store.set_timeout(before)
 
 
 def get_all(store: Any, rank: int, prefix: str, size: int) -> list[bytes]:
