@@ -1,0 +1,132 @@
+"""The meeting's verdicts, with the order of arrival under the test's control."""
+
+import signal
+import time
+
+import pytest
+
+import zmqdist as dist
+from tests.store.processes import eventually
+from zmqdist.store import meeting as meetings
+from zmqdist.store.meeting import Meeting
+from zmqdist.store.rendezvous import Place
+
+ELSEWHERE = """
+    from zmqdist.store.meeting import Meeting
+    from zmqdist.store.rendezvous import Place
+    store = dist.ZmqStore(endpoint)
+    while True:
+        try:
+            with Meeting(Place(store, rank, size), "test", 60) as meeting:
+                meeting.join({})
+            print("joined")
+        except (KeyboardInterrupt, dist.DistError) as error:
+            print(repr(error))
+        input()
+"""
+
+
+@pytest.fixture
+def elsewhere(script, master):
+    """Starts a rank in another process, and returns once it is in the log."""
+
+    def start(rank, size):
+        before = entries(master)
+        code = "    signal.signal(signal.SIGINT, signal.default_int_handler)" + ELSEWHERE
+        other = script(code, endpoint=master.endpoint, rank=rank, size=size)
+        eventually(lambda: entries(master) > before)
+        return other
+
+    return start
+
+
+def entries(store):
+    return sum(key.rpartition("/")[2].isdigit() for key in store.list_keys())
+
+
+def join(store, rank, size, seconds=20):
+    with Meeting(Place(store, rank, size), "test", seconds) as meeting:
+        return [card.rank for card in meeting.join({})]
+
+
+def test_ranks_swap_messages_in_meeting_after_meeting(pair, background):
+    def attend(rank):
+        for turn in range(10):
+            with Meeting(Place(pair[rank % 2], rank, 4), "test", 20) as meeting:
+                cards = meeting.join({"turn": str(turn)}, bytes([rank]))
+                assert [card.payload for card in cards] == [b"\0", b"\1", b"\2", b"\3"]
+                assert meeting.broadcast(bytes([rank, turn])) == bytes([0, turn])
+                assert meeting.all_gather(b"x" * rank) == [b"", b"x", b"xx", b"xxx"]
+
+    for rank in [background(attend, rank) for rank in range(4)]:
+        rank.result()
+
+
+def test_all_waiters_name_exactly_the_absent_and_can_try_again(master, background):
+    patient = background(join, master, 0, 4)
+    eventually(lambda: entries(master))
+    for waiter in (patient, background(join, master, 2, 4, 0.1)):
+        assert isinstance(waiter.exception(), dist.DistTimeoutError)
+        assert waiter.exception().ranks == [1, 3]
+    for rank in [background(join, master, rank, 4) for rank in range(4)]:
+        assert rank.result() == [0, 1, 2, 3]
+
+
+def test_an_exception_on_one_rank_reaches_the_others(master, background):
+    def attend(rank):
+        with Meeting(Place(master, rank, 2), "test", 20, names=[4, 7]) as meeting:
+            meeting.join({})
+            meeting.all_gather(bytes(1 // (1 - rank)))
+
+    waiter, culprit = background(attend, 0), background(attend, 1)
+    assert isinstance(culprit.exception(), ZeroDivisionError)
+    assert waiter.exception().ranks == [7]
+    assert "rank 7 gave up: ZeroDivisionError" in str(waiter.exception())
+
+
+def test_a_network_error_of_its_own_is_not_blamed_on_the_host(master):
+    with (
+        pytest.raises(dist.DistNetworkError, match="cannot listen"),
+        Meeting(Place(master, 0, 1, hosted_by_rank_0=True), "test", 20) as meeting,
+    ):
+        meeting.join({})
+        raise dist.DistNetworkError("cannot listen")
+
+
+def test_a_rank_that_dies_while_waiting_is_named(master, elsewhere):
+    elsewhere(1, 3).kill()
+    with pytest.raises(dist.PeerFailedError) as caught:
+        join(master, 0, 3)
+    assert caught.value.ranks == [1]
+
+
+def test_a_killed_rank_is_replaced_by_its_successor(master, elsewhere):
+    elsewhere(1, 2).kill()
+    successor = elsewhere(1, 2)
+    assert join(master, 0, 2) == [0, 1]
+    assert successor.line() == "joined"
+
+
+def test_a_rank_that_comes_after_a_refusal_hears_why(master, elsewhere):
+    for twin in (elsewhere(1, 2), elsewhere(1, 2)):
+        assert "both claim rank 1" in twin.line()
+    with pytest.raises(dist.DistBackendError, match="both claim rank 1"):
+        join(master, 0, 2)
+
+
+def test_a_second_claim_on_a_formed_group_is_refused(master, elsewhere, monkeypatch):
+    monkeypatch.setattr(meetings, "_GRACE", 0.1)
+    assert [rank.line() for rank in (elsewhere(0, 2), elsewhere(1, 2))] == ["joined"] * 2
+    with pytest.raises(dist.DistBackendError, match="both claim rank 1"):
+        join(master, 1, 2)
+
+
+def test_a_rank_that_gave_up_and_came_back_is_not_reported_dead(master, elsewhere):
+    other = elsewhere(0, 2)
+    time.sleep(0.1)  # until it has the reply to its announcement
+    other.process.send_signal(signal.SIGINT)
+    assert other.line() == "KeyboardInterrupt()"
+    before = entries(master)
+    other.proceed()
+    eventually(lambda: entries(master) > before)
+    assert join(master, 1, 2) == [0, 1]
