@@ -24,8 +24,8 @@ ALWAYS = sys.maxsize
 ZMQ_CHUNK = 1 * MIB
 
 _FIRST_BUDGET = 16 * MIB
-_SUBGROUP_BUDGET = 4 * MIB
-_LEAST_BUDGET = 256 * KIB
+_SUBGROUP_BUDGET = 2 * MIB
+_LEAST_BUDGET = 128 * KIB
 
 
 class Sizes(msgspec.Struct, frozen=True):
@@ -65,7 +65,7 @@ def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
         slice_from=128 * KIB // max(1, ranks - 1) ** 2,
         stream_from=cache_bytes(3) // 2 // ranks,
         ring=_power_of_two(budget // (8 * ranks**2), 128, 32 * KIB),
-        wide_ring=_power_of_two(budget // ranks**2, 16 * KIB, cache_bytes(2)),
+        wide_ring=_power_of_two(budget // ranks**2, 4 * KIB, cache_bytes(2)),
     )
 
 
