@@ -1,0 +1,46 @@
+import os
+import resource
+import signal
+
+import msgspec
+
+from tests.failures.sandbox import state_of, until
+from zmqdist.host.process import Process
+
+
+def test_a_stopped_process_is_alive_and_a_zombie_is_dead(box):
+    """Its name looks like the fields of a dead process."""
+    child = box.start("-c", "open('/proc/self/comm', 'wb', 0).write(b'a) Z 1'); input()", stdin=-1)
+    process = Process.of(child.pid)
+    until(lambda: "a) Z" in os.fsdecode(_name(child.pid)))
+    child.send_signal(signal.SIGSTOP)
+    until(lambda: state_of(child.pid) == "T")
+    assert not process.is_dead()
+    child.kill()
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    assert process.is_dead()
+    child.wait()
+    assert process.is_dead()
+
+
+def _name(pid):
+    with open(f"/proc/{pid}/comm", "rb") as file:
+        return file.read()
+
+
+def test_a_new_process_with_the_same_id_does_not_revive_the_old_one():
+    me = Process.current()
+    assert not me.is_dead()
+    assert msgspec.structs.replace(me, started=me.started - 1).is_dead()
+
+
+def test_a_process_that_cannot_be_seen_is_not_called_dead():
+    me = Process.current()
+    assert not Process(me.pid, me.started - 1, "another host").is_dead()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        dead = me.is_dead()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert not dead

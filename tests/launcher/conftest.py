@@ -1,0 +1,1 @@
+from tests.failures.conftest import box  # noqa: F401

@@ -1,0 +1,166 @@
+"""However the launcher or a rank ends, no process remains."""
+
+import os
+import pty
+import shutil
+import signal
+import sys
+
+import pytest
+
+from tests.failures.sandbox import all_gone, finish, last_words, state_of, until
+
+# Whatever runs the tests may have been started with these ignored.
+DEFAULT_SIGNALS = (
+    sys.executable,
+    "-c",
+    "import os, signal, sys\n"
+    "for number in (signal.SIGINT, signal.SIGHUP): signal.signal(number, signal.SIG_DFL)\n"
+    "os.execv(sys.argv[1], sys.argv[1:])",
+)
+STUBBORN = """
+    import ctypes, subprocess
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    print(os.getpid())
+    print((child := subprocess.Popen(["sleep", "100"])).pid)
+    while True:
+        ctypes.PyDLL(None).sleep(100)  # holds the GIL, as a slow import may
+    """
+
+
+def pids_from(job, count):
+    return [int(word) for word in last_words(job, count)]
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_to_end_reaches_every_rank_and_sets_the_status(box, name):
+    script = box.write(
+        f"""
+        def leave(*_):
+            os.write(1, b"saved\\n")
+            sys.exit(1)
+        signal.signal(signal.{name}, leave)
+        print(os.getpid())
+        while True:
+            time.sleep(0.01)
+        """
+    )
+    job = box.start_job(2, script, prefix=DEFAULT_SIGNALS)
+    pids = pids_from(job, 2)
+    job.send_signal(signal.Signals[name])
+    result = finish(job)
+    assert sorted(result.stdout.splitlines()) == ["[0] saved", "[1] saved"]
+    assert (result.returncode, result.stderr) == (128 + signal.Signals[name], "")
+    assert all_gone(pids)
+    assert box.leftovers() == []
+
+
+def test_other_signals_pass_through_and_the_job_goes_on(box):
+    script = box.write(
+        """
+        signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"checkpoint\\n"))
+        print(os.getpid())
+        while not os.path.exists("stop"):
+            time.sleep(0.01)
+        """
+    )
+    job = box.start_job(2, script)
+    everyone = [job.pid, *pids_from(job, 2)]
+    job.send_signal(signal.SIGUSR1)
+    assert last_words(job, 2) == ["checkpoint"] * 2
+    job.send_signal(signal.SIGTSTP)
+    until(lambda: all(state_of(pid) == "T" for pid in everyone))
+    job.send_signal(signal.SIGCONT)
+    (box.folder / "stop").touch()
+    assert finish(job).returncode == 0
+
+
+def test_sigterm_becomes_sigkill_for_ranks_that_ignore_it_or_are_stopped(box):
+    job = box.start_job(2, box.write(STUBBORN))
+    pids = pids_from(job, 4)
+    os.kill(pids[0], signal.SIGSTOP)
+    job.terminate()
+    assert finish(job).returncode == 143
+    until(lambda: all_gone(pids))
+    assert box.leftovers() == []
+
+
+def test_a_failure_ends_a_rank_that_ignores_sigterm(box):
+    script = box.write(
+        "    if RANK == 0:\n        sys.stdin.read()\n        sys.exit(3)" + STUBBORN
+    )
+    job = box.start_job(2, script, stdin=-1)
+    pids = pids_from(job, 2)
+    result = finish(job)
+    assert (result.returncode, result.stderr) == (3, "zmqdist: rank 0 exited with code 3\n")
+    until(lambda: all_gone(pids))
+
+
+def test_a_killed_launcher_takes_its_ranks_and_their_children_along(box):
+    box.write(STUBBORN, "slow.py")
+    job = box.start_job(2, box.write("import slow"))
+    pids = pids_from(job, 4)
+    job.kill()
+    until(lambda: all_gone(pids), 10)
+
+
+def test_a_launcher_killed_before_its_ranks_run_any_code_takes_them_along(box):
+    box.write(
+        """
+        if RANK >= 0:
+            launcher = os.getppid()
+            print(os.getpid(), flush=True)
+            while os.getppid() == launcher:
+                time.sleep(0.01)
+        """,
+        "site/sitecustomize.py",
+    )
+    script = box.write("time.sleep(30)")
+    job = box.start_job(2, script, env={"PYTHONPATH": str(box.folder / "site")})
+    pids = pids_from(job, 2)
+    job.kill()
+    until(lambda: all_gone(pids), 10)
+
+
+def test_at_a_terminal_rank_0_can_read_and_ctrl_c_reaches_each_rank_once(box):
+    script = box.write(
+        """
+        signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
+        print(input() if RANK == 0 else "typed")
+        while not os.path.exists("stop"):
+            time.sleep(0.01)
+        """
+    )
+    keyboard, terminal = pty.openpty()
+    try:
+        prefix = (*DEFAULT_SIGNALS, shutil.which("setsid"), "--ctty")
+        job = box.start_job(2, script, stdin=terminal, prefix=prefix)
+        os.write(keyboard, b"typed\n")
+        assert last_words(job, 2) == ["typed"] * 2
+        os.write(keyboard, b"\x03")
+        assert last_words(job, 2) == ["interrupted"] * 2
+        (box.folder / "stop").touch()
+        assert (job.wait(60), job.stdout.read()) == (130, "")
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+
+
+def test_ctrl_c_in_launch_ends_the_ranks_and_is_raised(box):
+    script = box.write(
+        """
+        try:
+            dist.launch(lambda: (print(os.getpid()), time.sleep(100)), 2)
+        except KeyboardInterrupt:
+            print("interrupted")
+        """,
+        zmqdist=True,
+    )
+    process = box.start(script, prefix=DEFAULT_SIGNALS)
+    pids = pids_from(process, 2)
+    process.send_signal(signal.SIGINT)
+    result = finish(process)
+    assert (result.returncode, result.stdout) == (0, "interrupted\n")
+    assert all_gone(pids)
+    assert box.leftovers() == []
