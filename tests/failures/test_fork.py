@@ -1,0 +1,57 @@
+import pytest
+
+from tests.failures.sandbox import finish
+
+
+@pytest.mark.parametrize("threshold", ["0", "1TiB"])
+def test_forked_children_are_refused_and_do_their_parent_no_harm(box, threshold):
+    """With no launcher, so that rank 0's children also inherit the store's server."""
+    script = box.write(
+        """
+        import multiprocessing, warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+        dist.init_process_group(timeout=30, shm_threshold=sys.argv[1])
+        peer, array = 1 - RANK, np.arange(5000) * (RANK + 1)
+        dist.all_reduce(array.copy())
+        inbox = np.zeros(3, int)
+        pending = dist.irecv(inbox, peer)
+
+        def misuse():
+            for call in (
+                dist.barrier,
+                lambda: dist.all_reduce(array),
+                lambda: dist.all_reduce(array, async_op=True).wait(),
+                lambda: dist.all_gather_values(1),
+                lambda: dist.send(array[:3], peer),
+                lambda: dist.recv(array[:3], peer),
+                pending.wait,
+                dist.new_group,
+            ):
+                try:
+                    call()
+                except dist.DistBackendError as error:
+                    assert "forked child" in str(error), error
+                else:
+                    raise AssertionError("a forked child used the group")
+            dist.destroy_process_group()
+
+        for child in (lambda: None, misuse):
+            if (pid := os.fork()) == 0:
+                child()
+                sys.exit(0)  # runs the exit handlers
+            assert os.waitpid(pid, 0)[1] == 0
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            assert pool.map(abs, [-1, -2]) == [1, 2]
+
+        dist.send(array[:3], peer)
+        pending.wait()
+        assert inbox.tolist() == [0, peer + 1, 2 * (peer + 1)]
+        dist.all_reduce(array, group=dist.new_group())
+        dist.all_reduce(array)
+        assert np.array_equal(array, np.arange(5000) * 6)
+        """,
+        zmqdist=True,
+    )
+    ranks = [box.start_rank(rank, 2, script, threshold) for rank in range(2)]
+    assert [(result.returncode, result.stderr) for result in map(finish, ranks)] == [(0, "")] * 2
+    assert box.leftovers() == []
