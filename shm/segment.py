@@ -40,8 +40,9 @@ class Segment:
 
         With `folder` it is an ordinary file there, for when shared memory is full.
         """
+        place = os.path.abspath(folder) if folder else ""
         while True:
-            name = f"{folder or ''}/{_PREFIX}{os.urandom(8).hex()}{_SUFFIX}"
+            name = f"{place}/{_PREFIX}{os.urandom(8).hex()}{_SUFFIX}"
             segment = cls(name, _open(name, os.O_CREAT | os.O_EXCL))
             if claim(segment._fd):
                 break

@@ -56,7 +56,8 @@ static int take_root(call *c, PyObject *name)
 static bool take_op(call *c, PyObject *object)
 {
     int overflow;
-    long op = PyLong_Check(object) ? PyLong_AsLongAndOverflow(object, &overflow) : -1;
+    bool is_number = PyLong_Check(object) && !PyBool_Check(object);
+    long op = is_number ? PyLong_AsLongAndOverflow(object, &overflow) : -1;
     sign(c, op);
     c->op = op;
     c->plan.reducing = true;
@@ -236,12 +237,6 @@ enum { COLLECTIVES(NUMBER) };
 COLLECTIVES(DEFINE)
 
 /* ---- Inputs that overlap outputs ---- */
-
-static bool overlap(piece a, piece b)
-{
-    return a.bytes && b.bytes && (uintptr_t)a.data < (uintptr_t)b.data + b.bytes &&
-           (uintptr_t)b.data < (uintptr_t)a.data + a.bytes;
-}
 
 /* A rank's own piece may already be in place. Any other overlap would overwrite unsent bytes. */
 static bool would_be_overwritten(const call *c, int to)

@@ -8,7 +8,8 @@
 static bool enter(exchange *self, const char *operation)
 {
     unsigned long thread = (unsigned long)pthread_self();
-    if (self->closed || self->runner || (self->owner && self->owner != thread))
+    bool usable = !self->closed && self->board.size; /* no size once the memory is released */
+    if (!usable || self->runner || (self->owner && self->owner != thread))
         return false;
     self->runner = thread;
     self->operation = operation;
@@ -114,7 +115,7 @@ static PyObject *run(exchange *self, const collective *kind, PyObject *const *ar
 {
     if (given != kind->arguments && !takes_arguments(kind->name, given, kind->arguments))
         return NULL;
-    if (self->closed)
+    if (self->closed || !self->board.size)
         Py_RETURN_FALSE;
     call c;
     PyObject *result;

@@ -4,7 +4,7 @@
 #include <structmember.h>
 
 static bool sizes_fit(const exchange *self, int size, Py_ssize_t mailbox_bytes,
-                      Py_ssize_t slot_bytes)
+                      Py_ssize_t slot_bytes, uint32_t first_round)
 {
     bool slots_unused = self->tuning.courier_below == (size_t)PY_SSIZE_T_MAX;
     Py_ssize_t room = self->memory.len;
@@ -18,6 +18,8 @@ static bool sizes_fit(const exchange *self, int size, Py_ssize_t mailbox_bytes,
         problem = "the memory is smaller than board_bytes() asks for";
     else if ((uintptr_t)self->memory.buf % LINE)
         problem = "the memory must be aligned to 128 bytes";
+    else if (first_round > UINT32_MAX - 2) /* an unused mailbox reads as arrived at round 0 */
+        problem = "first_round must leave two rounds before the counter wraps";
     if (problem)
         PyErr_SetString(PyExc_ValueError, problem);
     return !problem;
@@ -43,7 +45,7 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
                                      &mailbox_bytes, &slot_bytes, &t->courier_below, &t->slice_from,
                                      &t->stream_from, &crowded, &first_round) ||
         !take_names(self->names, names, rank) ||
-        !sizes_fit(self, PyTuple_GET_SIZE(names), mailbox_bytes, slot_bytes)) {
+        !sizes_fit(self, PyTuple_GET_SIZE(names), mailbox_bytes, slot_bytes, first_round)) {
         Py_DECREF(self);
         return NULL;
     }

@@ -9,11 +9,21 @@
 
 bool import_numpy(void) { return PyArray_ImportNumPyAPI() == 0; }
 
+static bool are_sizes(int size, size_t first, size_t second)
+{
+    bool sane = size >= 1 && size <= MAX_RANKS && larger(first, second) <= (size_t)1 << 40;
+    if (!sane)
+        PyErr_Format(PyExc_ValueError, "expected 1 to %d ranks, and sizes from 0 to 1 TiB",
+                     MAX_RANKS);
+    return sane;
+}
+
 static PyObject *core_board_bytes(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int size;
     Py_ssize_t mailbox_bytes, slot_bytes;
-    if (!PyArg_ParseTuple(args, "inn:board_bytes", &size, &mailbox_bytes, &slot_bytes))
+    if (!PyArg_ParseTuple(args, "inn:board_bytes", &size, &mailbox_bytes, &slot_bytes) ||
+        !are_sizes(size, mailbox_bytes, slot_bytes))
         return NULL;
     return PyLong_FromSize_t(board_bytes(size, mailbox_bytes, slot_bytes));
 }
@@ -22,7 +32,8 @@ static PyObject *core_rings_bytes(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int size;
     Py_ssize_t ring_bytes;
-    if (!PyArg_ParseTuple(args, "in:rings_bytes", &size, &ring_bytes))
+    if (!PyArg_ParseTuple(args, "in:rings_bytes", &size, &ring_bytes) ||
+        !are_sizes(size, ring_bytes, 0))
         return NULL;
     return PyLong_FromSize_t(rings_bytes(size, ring_bytes));
 }
@@ -43,12 +54,15 @@ static PyObject *core_copy(PyObject *Py_UNUSED(module), PyObject *args)
     int streaming = 0;
     if (!PyArg_ParseTuple(args, "w*y*|p:copy", &to, &from, &streaming))
         return NULL;
-    if (to.len == from.len) {
-        Py_BEGIN_ALLOW_THREADS(streaming ? copy_streaming : copy)
-        (to.buf, from.buf, to.len);
-        Py_END_ALLOW_THREADS
-    } else {
+    void (*move)(char *, const char *, size_t) = streaming ? copy_streaming : copy;
+    if (to.len != from.len) {
         PyErr_Format(PyExc_ValueError, "cannot copy %zd bytes into %zd", from.len, to.len);
+    } else if (overlap((piece){to.buf, to.len}, (piece){from.buf, from.len})) {
+        PyErr_SetString(PyExc_ValueError, "cannot copy between buffers that overlap");
+    } else {
+        Py_BEGIN_ALLOW_THREADS
+        move(to.buf, from.buf, to.len);
+        Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&to);
     PyBuffer_Release(&from);
@@ -63,7 +77,7 @@ static PyObject *core_sleep_on(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "y*Id:sleep_on", &word, &expected, &seconds))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    futex_sleep(word.buf, expected, seconds * 1e9);
+    futex_sleep(word.buf, expected, nanoseconds(seconds));
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&word);
     Py_RETURN_NONE;

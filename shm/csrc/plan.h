@@ -16,6 +16,12 @@ typedef struct {
     size_t bytes;
 } piece;
 
+static inline bool overlap(piece a, piece b)
+{
+    return a.bytes && b.bytes && (uintptr_t)a.data < (uintptr_t)b.data + b.bytes &&
+           (uintptr_t)b.data < (uintptr_t)a.data + a.bytes;
+}
+
 typedef struct {
     uint64_t signature, balance; /* see `header` */
     bool routed;                 /* rank i gets sends[i]; otherwise all get sends[own rank] */

@@ -28,7 +28,7 @@ static int64_t ask_watcher(waiter *base, int64_t waited_ns)
     if (PyErr_Occurred())
         return -1;
     release_gil(base);
-    return seconds > 0 ? seconds * 1e9 : 0;
+    return nanoseconds(seconds);
 }
 
 python_waiter python_waiter_for(PyObject *watcher, bool crowded)

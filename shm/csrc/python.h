@@ -27,6 +27,12 @@ typedef struct {
 
 python_waiter python_waiter_for(PyObject *watcher, bool crowded);
 
+/* From none for a negative time, up to some years for an infinite one. */
+static inline int64_t nanoseconds(double seconds)
+{
+    return seconds > 0 ? (seconds < 1e9 ? seconds : 1e9) * 1e9 : 0;
+}
+
 /* Takes the GIL back if the waiter gave it up. */
 void python_waiter_finish(python_waiter *);
 

@@ -229,7 +229,7 @@ static PyObject *rings_doze(ends *self, PyObject *args)
     if (!self->rings.size)
         Py_RETURN_FALSE;
     python_waiter waiter = python_waiter_for(NULL, self->crowded);
-    waiter.limit_ns = seconds * 1e9;
+    waiter.limit_ns = nanoseconds(seconds);
     self->users++;
     bool happened =
         wait_until(something_happened, &l, &self->rings.bells[self->rings.rank], &waiter.base);

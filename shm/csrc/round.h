@@ -20,7 +20,7 @@ typedef struct {
 
 size_t board_bytes(int size, size_t mailbox_bytes, size_t slot_bytes);
 
-/* `round` is where counting starts: 0, or just below the wrap to test that. */
+/* `round` is where counting starts: 0, or three or more below the wrap to test that. */
 board board_at(char *memory, int rank, int size, size_t mailbox_bytes, size_t slot_bytes,
                uint32_t round);
 
