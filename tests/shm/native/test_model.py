@@ -1,0 +1,41 @@
+"""Checks every interleaving of rounds.pml with spin."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.model
+
+
+def verify(folder, *definitions):
+    shutil.copy(Path(__file__).with_name("rounds.pml"), folder)
+    for command in (
+        ["spin", *(f"-D{name}" for name in definitions), "-a", "rounds.pml"],
+        ["cc", "-O2", "-w", "-DSAFETY", "-DMEMLIM=4096", "pan.c", "-o", "pan"],
+    ):
+        subprocess.run(command, cwd=folder, check=True)
+    return subprocess.run(["./pan", "-w26"], cwd=folder, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(("ranks", "rounds"), [(2, 9), (3, 3)])
+def test_no_wake_up_is_lost_and_no_slot_is_read_at_the_wrong_time(tmp_path, ranks, rounds):
+    report = verify(tmp_path, f"RANKS={ranks}", f"ROUNDS={rounds}")
+    print(report)
+    assert "errors: 0" in report
+    assert "Search not completed" not in report and "too small" not in report
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [
+        ("NO_RING", "invalid end state"),
+        ("NO_SECOND_LOOK", "invalid end state"),
+        ("NO_FENCE", "invalid end state"),
+        ("NO_COUNT", "invalid end state"),
+        ("ONE_SLOT", "assertion violated"),
+    ],
+)
+def test_a_planted_fault_is_caught(tmp_path, fault, symptom):
+    assert f"pan:1: {symptom}" in verify(tmp_path, fault)
