@@ -51,14 +51,20 @@ def describe(array: Array) -> str:
 
 
 def _repeats_elements(array: Array) -> bool:
-    return any(n > 1 and step == 0 for n, step in zip(array.shape, array.strides, strict=True))
+    """As after `expand` or `unfold`. In a slice, each axis steps over all the shorter ones."""
+    span = array.itemsize
+    for step, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and step < span:
+            return True
+        span += step * (length - 1)
+    return False
 
 
 def _view(value: Any, what: str, writable: bool) -> Array:
     if is_tensor(value):
         return _view_tensor(value, what, writable)
     if isinstance(value, np.ndarray):
-        if hasattr(value, "mask"):
+        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             raise TypeError(f"{what} is a masked array, and its mask would not travel")
         return np.asarray(value)
     try:
@@ -103,7 +109,7 @@ def _view_tensor(tensor: Any, what: str, writable: bool) -> Array:
     dtype = np.dtype(name) if native else np.dtype([(name, f"<u{tensor.element_size()}")])
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype)
-    if not tensor.data_ptr():
+    if tensor.data_ptr() in (0, tensor.storage_offset() * dtype.itemsize):  # its storage is at null
         raise TypeError(f"{what} is a {type(tensor).__name__} with no memory of its own")
     return np.asarray(_TensorMemory(tensor)).view(dtype)
 

@@ -22,10 +22,13 @@ def global_rank(group: ProcessGroup, what: str, rank: int | None, group_rank: in
         raise ValueError(
             f"give either {what} or group_{what}" + (", not both" * (rank is not None))
         )
+    given: Any = group_rank if rank is None else rank
     try:
-        number = operator.index(group_rank if rank is None else rank)  # type: ignore[arg-type]
+        number = operator.index(given)
     except TypeError:
-        raise TypeError(f"{what} must be an int, not {rank or group_rank!r}") from None
+        raise TypeError(
+            f"{'group_' * (rank is None)}{what} must be an int, not {given!r}"
+        ) from None
     if rank is None and not 0 <= number < len(names):
         raise ValueError(f"group_{what}={number} is not a rank of a group of {len(names)}")
     if rank is not None and number not in names:
@@ -52,7 +55,8 @@ class Call:
         return self._take(value, what, writable=False)
 
     def writes(self, value: Any, what: str) -> Array:
-        array = self._take(value, what, writable=True)
+        # A view of its own, since the same array may be an input too, whose copy must not go back.
+        array = self._take(value, what, writable=True).view()
         self._written.append(array)
         self._results.append(value)
         return array
@@ -71,7 +75,7 @@ class Call:
         return [self.writes(v, f"{what}[{i}]") for i, v in enumerate(self._one_each(values, what))]
 
     def only_at(self, root: int, values: Any, what: str) -> None:
-        if values is not None and len(values):
+        if values is not None and (not isinstance(values, list | tuple) or values):
             raise self.error(f"{what} is for rank {root} alone, but rank {self.me} passed one")
 
     def op(self, op: Any) -> ReduceOp:
@@ -98,14 +102,18 @@ class Call:
         array = as_array(value, f"{self.operation}: {what}", writable=writable)
         if self._dtype is None:
             self._dtype = array.dtype
-        elif array.dtype != self._dtype and dtype_name(array.dtype) != dtype_name(self._dtype):
+        if array.dtype is self._dtype:
+            return array
+        if array.dtype != self._dtype and dtype_name(array.dtype) != dtype_name(self._dtype):
             raise self.error(
                 f"{what} is {dtype_name(array.dtype)}, but the call's other arrays are "
                 f"{dtype_name(self._dtype)}"
             )
-        return array
+        return array.view(self._dtype)  # equal dtypes may print differently, which C goes by
 
     def _one_each(self, values: Any, what: str) -> Sequence[Any]:
+        if values is None:
+            raise self.error(f"rank {self.me} must pass {what}")
         if not isinstance(values, list | tuple):
             raise TypeError(f"{self.operation}: {what} must be a list, not {type(values).__name__}")
         if len(values) != self.group.size():

@@ -154,7 +154,7 @@ def gather(
     if root != call.me:
         call.only_at(root, gather_list, "gather_list")
         return call.run(async_op, None, own, root)
-    return call.run(async_op, call.writes_each(gather_list or [], "gather_list"), own, root)
+    return call.run(async_op, call.writes_each(gather_list, "gather_list"), own, root)
 
 
 def scatter(
@@ -177,7 +177,7 @@ def scatter(
     if root != call.me:
         call.only_at(root, scatter_list, "scatter_list")
         return call.run(async_op, own, None, root)
-    return call.run(async_op, own, call.reads_each(scatter_list or [], "scatter_list"), root)
+    return call.run(async_op, own, call.reads_each(scatter_list, "scatter_list"), root)
 
 
 def reduce_scatter(
@@ -270,13 +270,16 @@ def _rows(call: Call, array: Array, sizes: Sequence[int] | None, what: str) -> l
     ranks = call.group.size()
     if array.ndim == 0:
         raise call.error(f"{what} has no rows to split")
-    if sizes is None or not len(sizes):
+    try:
+        sizes = [] if sizes is None else [operator.index(size) for size in sizes]
+    except TypeError:
+        raise TypeError(f"{what}_split_sizes must be a list of ints, not {sizes!r}") from None
+    if not sizes:
         if len(array) % ranks:
             raise call.error(
                 f"the rows of {what}, {describe(array)}, do not divide among {ranks} ranks"
             )
         sizes = [len(array) // ranks] * ranks
-    sizes = [operator.index(size) for size in sizes]
     if len(sizes) != ranks or min(sizes) < 0 or sum(sizes) != len(array):
         raise call.error(
             f"{what}_split_sizes must be {ranks} counts that add up to {len(array)}, not {sizes}"

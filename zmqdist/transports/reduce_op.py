@@ -35,8 +35,10 @@ _MEANINGS = {  # the function, and the dtype kinds that it is defined for
 
 
 def checked_op(op: Any, dtype: np.dtype[Any]) -> ReduceOp:
-    """Takes ours, torch's, or a name such as "sum"."""
-    if not isinstance(op, ReduceOp):
+    """Takes ours or its number, as the C core does; or torch's; or a name such as "sum"."""
+    if isinstance(op, int) and not isinstance(op, bool):
+        op = ReduceOp(op)
+    else:
         name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", None)
         if not isinstance(name, str):
             raise TypeError(f"op must be a ReduceOp, not {op!r}")
