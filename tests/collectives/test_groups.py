@@ -20,6 +20,7 @@ from tests.collectives.scenarios import (
     on_every_transport,
 )
 from tests.jobs import on_ranks
+from zmqdist.collectives.world import default_store
 
 OUTSIDE = dist.GroupMember.NON_GROUP_MEMBER
 
@@ -90,6 +91,11 @@ def options_reach_a_subgroup(rank, size):
     assert dist.new_group()._link.watch.seconds == 30
 
 
+def the_default_store_is_common_to_all_ranks(rank, size):
+    default_store().set(f"from {rank}", str(rank))
+    assert default_store().get(f"from {size - 1 - rank}") == b"%d" % (size - 1 - rank)
+
+
 def wrong_arguments_are_refused(rank, size):
     for error, call in [
         (ValueError, lambda: dist.new_group([0, 0])),
@@ -145,6 +151,7 @@ def test_subgroups(transport):
         subgroups_split_a_group_into_runs,
         calls_do_nothing_on_a_non_member,
         options_reach_a_subgroup,
+        the_default_store_is_common_to_all_ranks,
         wrong_arguments_are_refused,
         destroying_finishes_work_and_then_refuses_calls,
         destroying_ends_a_receive_on_another_thread,

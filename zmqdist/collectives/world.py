@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from zmqdist.collectives.group import ProcessGroup
 from zmqdist.collectives.options import Options, settle
+from zmqdist.store.base import Store
 from zmqdist.store.rendezvous import Place, find_place
 from zmqdist.transports.table import TRANSPORTS
 from zmqdist.units import Timeout
@@ -94,6 +95,11 @@ def _member(group: Group) -> ProcessGroup:
     if found is None:
         raise ValueError("this rank is not in that group")
     return found
+
+
+def default_store() -> Store:
+    """Where the default group met, for other layers that need to meet."""
+    return _member(None)._family.store
 
 
 def _not_initialized() -> NoReturn:
