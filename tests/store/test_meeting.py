@@ -107,6 +107,17 @@ def test_a_killed_rank_is_replaced_by_its_successor(master, elsewhere):
     assert successor.line() == "joined"
 
 
+def test_a_rank_that_waits_beside_a_killed_one_moves_on_with_its_successor(
+    master, elsewhere, background, monkeypatch
+):
+    monkeypatch.setattr(Meeting, "_dead", lambda _: [])  # the successor comes before it looks
+    elsewhere(1, 3).kill()
+    waiter = background(join, master, 0, 3)
+    eventually(lambda: entries(master) == 2)
+    elsewhere(1, 3)
+    assert join(master, 2, 3) == waiter.result() == [0, 1, 2]
+
+
 def test_a_rank_that_comes_after_a_refusal_hears_why(master, elsewhere):
     for twin in (elsewhere(1, 2), elsewhere(1, 2)):
         assert "both claim rank 1" in twin.line()

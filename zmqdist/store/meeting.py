@@ -113,6 +113,10 @@ class Meeting:
         give_up_at = time.monotonic() + _GRACE
         conflict = None
         while not self._is_complete():
+            if self._is_stale(card):
+                self._end_attempt()
+                suspicion, conflict = self._announce(card), None
+                continue
             if not conflict and (conflict := _conflict(self._cards, self._names)):
                 give_up_at = time.monotonic() + _GRACE
             everyone_knows = len(self._cards) >= max(other.size for other in self._cards)
@@ -193,6 +197,12 @@ class Meeting:
         cards = self._cards
         return bool(cards) and len(cards) == cards[0].size and not _conflict(cards, self._names)
 
+    def _is_stale(self, mine: Card) -> bool:
+        """A dead process holds a rank that another claims: the attempt is a killed job's."""
+        cards = self._cards if mine in self._cards else [*self._cards, mine]
+        claims = Counter(card.rank for card in cards)
+        return not self._failure and any(claims[c.rank] > 1 and c.process.is_dead() for c in cards)
+
     # Steps
 
     def _announce(self, card: Card) -> str | None:
@@ -202,12 +212,10 @@ class Meeting:
             suspicion = self._look_back(attempt - 1, card)
             self._attempt, self._position, self._cards = attempt, 0, []
             self._append(card)
-            earlier = [other for other in self._cards if other != card]
-            rank_taken = any(other.rank == card.rank for other in earlier)
             if self._failure:
                 self._conclude()
-            elif rank_taken and all(other.process.is_dead() for other in earlier):
-                self._store.compare_set("attempt", str(attempt), str(attempt + 1))  # a killed job's
+            elif self._is_stale(card):
+                self._end_attempt()
             else:
                 return suspicion
             self._failure = None
@@ -273,6 +281,9 @@ class Meeting:
         if self._failure or self._place.rank == 0:
             outcome = _Outcome(self._cards, self._failure, time.time())
             self._store.compare_set(f"{self._attempt}/outcome", b"", encode(outcome))
+        self._end_attempt()
+
+    def _end_attempt(self) -> None:
         assert self._attempt is not None
         self._store.compare_set("attempt", str(self._attempt), str(self._attempt + 1))
 
