@@ -83,3 +83,15 @@ def test_a_reply_that_cannot_be_delivered_is_reported(router):
         deliveries = {router.reply(envelope, [bytes(2**20)]) for _ in range(50)}
         assert deliveries == {Delivery.SENT, Delivery.FULL}
     eventually(lambda: not router.receive(0) and router.reply(envelope, [b""]) is Delivery.GONE)
+
+
+def test_a_caller_that_gave_up_can_still_collect_the_reply(router, requester, background):
+    def give_up():
+        raise TimeoutError
+
+    resumes = []
+    with pytest.raises(TimeoutError):
+        requester.request([b"slow"], give_up, resumes.append)
+    (resume,) = resumes
+    router.reply(router.receive(20).envelope, [b"late"])
+    assert background(resume, lambda: None).result() == [b"late"]

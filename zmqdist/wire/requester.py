@@ -11,6 +11,9 @@ from zmqdist.wire.sockets import Frames, new_socket, receive_frames, send_frames
 _SLICE_MS = 25
 _NEVER_MS = 10**9  # with -1, ZeroMQ drops a reply that came just before the connection broke
 
+Check = Callable[[], None]
+Resume = Callable[[Check], list[memoryview]]
+
 
 class DisconnectedError(Exception):
     """The connection broke, so the reply will never come. The request may have been served."""
@@ -38,7 +41,7 @@ class _Line:
         self.monitor.connect(address)
         self.socket.connect(endpoint)
 
-    def await_reply(self, check: Callable[[], None]) -> list[memoryview]:
+    def await_reply(self, check: Check) -> list[memoryview]:
         while True:
             try:
                 return receive_frames(self.socket)
@@ -51,6 +54,12 @@ class _Line:
             except Exception:
                 if not self.socket.poll(_SLICE_MS):  # a server may reply and then end at once
                     raise
+
+    def await_last_reply(self, check: Check) -> list[memoryview]:
+        try:
+            return self.await_reply(check)
+        finally:
+            self.close()
 
     def close(self) -> None:
         if not self.socket.closed:
@@ -72,8 +81,14 @@ class Requester:
         self._pid = os.getpid()
         self._answered = self._closed = False
 
-    def request(self, frames: Frames, check: Callable[[], None]) -> list[memoryview]:
-        """Send once and wait for the reply. `check` runs between waits, and raises to give up."""
+    def request(
+        self, frames: Frames, check: Check, on_giving_up: Callable[[Resume], None] | None = None
+    ) -> list[memoryview]:
+        """Send once and wait for the reply. `check` runs between waits, and raises to give up.
+
+        If the request ends by an exception, `on_giving_up` gets a function that goes on waiting.
+        It must be called once, from any thread, because it also closes the socket.
+        """
         if self._pid != os.getpid():  # a socket inherited through fork would spin for ever
             self._idle, self._pid = [], os.getpid()
         try:
@@ -84,7 +99,10 @@ class Requester:
             send_frames(line.socket, frames)
             reply = line.await_reply(check)
         except BaseException:
-            line.close()  # which tells the server that nobody waits for this reply
+            if on_giving_up:
+                on_giving_up(line.await_last_reply)
+            else:
+                line.close()  # which tells the server that nobody waits for this reply
             raise
         self._answered = True
         self._idle.append(line)
