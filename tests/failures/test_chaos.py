@@ -19,7 +19,7 @@ def test_random_kills_give_no_hang_no_wrong_result_and_no_leftovers(box, capsys)
         env={"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
         seconds=None,
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     endings = json.loads(result.stdout)
     assert sum(endings.values()) == JOBS
     with capsys.disabled():

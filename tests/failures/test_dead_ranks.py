@@ -226,6 +226,26 @@ class TestDeathInRendezvous(FailureCase):
         with mock.patch.object(Meeting, "_wait", wait_then_leave), self.blames(victim):
             self.join(init_method=f"{scheme}://{self.file_name}-meet", rank=self.rank, world_size=4)
 
+    def test_a_rank_that_left_because_the_host_died_is_not_blamed(self):
+        if self.rank == 3:  # keeps the rendezvous open
+            return
+        wait = Meeting._wait
+
+        def look_only_after_the_others_have_gone(meeting, missing):
+            if len(meeting._cards) == 3:
+                self.meet("in", range(3))
+                if self.rank == 0:
+                    self.leave()
+                until(lambda: all_gone(self.await_sign(f"in-{r}")[1] for r in range(self.rank)))
+            wait(meeting, missing)
+
+        with (
+            mock.patch.object(Meeting, "_wait", look_only_after_the_others_have_gone),
+            self.assertRaises(dist.PeerFailedError) as caught,
+        ):
+            self.join(init_method=f"ipc://{self.file_name}-meet", rank=self.rank, world_size=4)
+        self.assertEqual(caught.exception.ranks, [0])
+
     def test_a_new_group_names_the_dead_host_of_its_store(self):
         self.join(init_method=f"ipc://{self.file_name}-meet", rank=self.rank, world_size=4)
         dist.barrier()

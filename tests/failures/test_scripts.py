@@ -9,6 +9,7 @@ def test_without_a_launcher_uncaught_errors_name_only_the_first_cause(box, endin
     script = box.write(
         f"""
         dist.init_process_group(timeout=30)
+        dist.barrier()
         if RANK == 0:
             {ending}
         if RANK == 2:

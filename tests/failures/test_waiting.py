@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 
@@ -12,6 +13,8 @@ import zmqdist as dist
 from tests.failures.case import PROMPTLY, FailureCase, for_each
 from tests.failures.sandbox import state_of, until
 from tests.jobs import TRANSPORTS
+from zmqdist.collectives import link
+from zmqdist.transports.courier import Courier
 
 
 class TestLateRanks(FailureCase):
@@ -80,6 +83,26 @@ class TestLateRanks(FailureCase):
             until(lambda: state_of(pid) == "T")
             os.kill(pid, signal.SIGCONT)
         self.assertEqual(dist.all_gather_values(self.rank), [0, 1, 2, 3])
+
+    def test_a_rank_that_waits_for_a_late_ranks_zeromq_chunk_is_not_late_itself(self):
+        self.join()
+        group = self.impatient_group("zmq", 1.2 if self.rank == 3 else 1.0)
+        dist.barrier()
+        send = Courier.send
+
+        def stall_before_rank_3(courier, channel, to, payload):
+            if (self.rank, to) == (1, 3):
+                self.meet("done", range(4))
+                self.leave()
+            send(courier, channel, to, payload)
+
+        with (
+            mock.patch.object(Courier, "send", stall_before_rank_3),
+            mock.patch.object(link, "_HEAD_START_SECONDS", PROMPTLY),  # for a busy machine
+            self.blames(1, error=dist.DistTimeoutError),
+        ):
+            dist.all_reduce(np.arange(9), group=group)
+        self.meet("done", range(4))
 
     def test_a_rank_that_holds_the_gil_for_seconds_is_late_not_dead(self):
         self.join()
