@@ -158,10 +158,8 @@ class Meeting:
                 self._fail(_Failure(f"{self._title}: rank {me} gave up: {error!r}", dead=[me]))
         folder.sweep()
         if isinstance(error, StoreGoneError) and self._place.hosted_by_rank_0:
-            dead = [rank for rank in self._dead() if rank != 0] or [0]
-            raise PeerFailedError(
-                f"{self._title}: {name_ranks(dead)} died or left", dead
-            ) from error
+            known = self._failure or _Failure(f"{self._title}: rank 0 died or left", dead=[0])
+            raise known.error() from error
 
     # The log
 
