@@ -1,0 +1,69 @@
+"""Running a test's code on worker0, while the other workers serve."""
+
+import gc
+import os
+import random
+import signal
+import threading
+import time
+import warnings
+
+import zmqdist as dist
+from zmqdist import rpc
+from zmqdist.rpc import current
+
+
+def on_workers(size, function, *args, threads=16, seconds=100):
+    return dist.launch(_worker, size, (function, args, threads), timeout=seconds)[0]
+
+
+def _worker(function, args, threads):
+    warnings.simplefilter("error")
+    rpc.init_rpc(f"worker{dist.get_rank()}", rpc_backend_options=rpc.RpcBackendOptions(threads))
+    result = function(*args) if dist.get_rank() == 0 else None
+    rpc.shutdown()
+    return result
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def census():
+    gc.collect()
+    return {what: count for what, count in current.agent.census().items() if count}
+
+
+def leftovers(ranks):
+    """What the workers still keep, after a moment for the last messages."""
+    for _ in range(100):
+        found = {r: kept for r in ranks if (kept := rpc.rpc_sync(r, census) if r else census())}
+        if not found:
+            break
+        time.sleep(0.03)
+    return found
+
+
+def delay_requests(seed):
+    """From now on this worker reads each request after a random pause, so in any order."""
+    agent, chance = current.agent, random.Random(seed)
+    port = agent.switchboard._inbound
+    handle = port.handler
+
+    def deliver(envelope, body):
+        handle(envelope, body)
+        agent.switchboard.wake()
+
+    def later(*message):
+        timer = threading.Timer(chance.choice([0, 0, 0.002, 0.01, 0.06]), deliver, message)
+        timer.daemon = True
+        timer.start()
+
+    port.handler = later
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,46 @@
+"""Calls between the workers of one machine, as in `torch.distributed.rpc`.
+
+The module can also be called: `zmqdist.rpc(to, func, args, kwargs, async_call=False)`.
+"""
+
+import importlib as _importlib
+import sys as _sys
+import types as _types
+
+from zmqdist.futures import wait_all
+from zmqdist.rpc import first_spelling as _first_spelling
+from zmqdist.rpc import functions
+from zmqdist.rpc.api import get_worker_info, init_rpc, remote, rpc_async, rpc_sync, shutdown
+from zmqdist.rpc.future import Future
+from zmqdist.rpc.options import RpcBackendOptions
+from zmqdist.rpc.rref import RRef
+from zmqdist.rpc.workers import WorkerInfo
+
+TensorPipeRpcBackendOptions = RpcBackendOptions
+
+__all__ = [
+    "Future",
+    "RRef",
+    "RpcBackendOptions",
+    "TensorPipeRpcBackendOptions",
+    "WorkerInfo",
+    "functions",
+    "get_worker_info",
+    "init_rpc",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "shutdown",
+    "wait_all",
+]
+
+
+class _CallableModule(_types.ModuleType):
+    __call__ = staticmethod(_first_spelling.rpc)
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        """Closures that use the module get pickled, and cloudpickle knows only plain modules."""
+        return _importlib.import_module, (__name__,)
+
+
+_sys.modules[__name__].__class__ = _CallableModule

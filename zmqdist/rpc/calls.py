@@ -1,0 +1,113 @@
+"""The calls that this worker has made and that have not been answered."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from zmqdist.errors import DistTimeoutError
+from zmqdist.rpc.current import Scope
+from zmqdist.rpc.future import Future
+from zmqdist.rpc.workers import Peer
+
+
+class Call:
+    """Lasts until its reply, even after a timeout: the reply may carry RRefs or a loan, and the
+    RRefs in the request must outlive its arrival."""
+
+    def __init__(
+        self,
+        to: Peer,
+        function: Callable[..., Any],
+        seconds: float,
+        scope: Scope | None,
+        awaited: bool,
+    ) -> None:
+        self.to, self.function, self.seconds, self.scope = to, function, seconds, scope
+        self.awaited = awaited
+        self.deadline = time.monotonic() + seconds
+        self.overdue = False
+        self.label = b""
+        self.future: Future[Any] | None = None
+        self.keeps: list[Any] = []
+
+    def __str__(self) -> str:
+        name = getattr(self.function, "__qualname__", None) or type(self.function).__name__
+        return {"_fetch": "to_here()", "_invoke": "a call on an RRef"}.get(name, f"the RPC {name}")
+
+    def timeout(self) -> DistTimeoutError:
+        return DistTimeoutError(
+            f"{self} timed out after {self.seconds:g} s waiting for {self.to}", [self.to.rank]
+        )
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.begun = 0
+        self.awaited: set[Call] = set()
+        """The users' calls that shutdown waits for: neither timed out, nor done with callbacks."""
+        self._open: dict[bytes, Call] = {}
+        self._serials = itertools.count(1)
+        self._lock = threading.Lock()
+        self._next_deadline = math.inf
+
+    def __len__(self) -> int:
+        """The users' calls that have had no reply."""
+        with self._lock:
+            return sum(call.awaited for call in self._open.values())
+
+    def add(self, call: Call) -> None:
+        call.label = next(self._serials).to_bytes(8, "little")
+        if call.scope:
+            call.scope.call_begins(call.to.rank)
+        with self._lock:
+            self._open[call.label] = call
+            if call.awaited:
+                self.begun += 1
+                self.awaited.add(call)
+            if call.future and call.deadline < self._next_deadline:
+                self._next_deadline = call.deadline
+
+    def take(self, label: bytes) -> Call | None:
+        """Whoever takes a call must `end` it."""
+        with self._lock:
+            return self._open.pop(label, None)
+
+    def take_all(self, to: Peer | None = None) -> list[Call]:
+        """The asynchronous ones; a blocking call looks after itself."""
+        with self._lock:
+            calls = [c for c in self._open.values() if c.future and to in (None, c.to)]
+            for call in calls:
+                del self._open[call.label]
+            return calls
+
+    def end(self, call: Call, value: Any = None, error: BaseException | None = None) -> None:
+        future, call.future, call.keeps = call.future, None, []
+        if call.scope:
+            call.scope.call_ends()
+        if future:
+            future._offer(value, error)
+        self.awaited.discard(call)
+
+    def overdue(self, now: float) -> list[Call]:
+        """Each is returned once, and stays open."""
+        if now < self._next_deadline:
+            return []
+        with self._lock:
+            timed = [call for call in self._open.values() if call.future and not call.overdue]
+            for call in timed:
+                call.overdue = call.deadline <= now
+            late = [call for call in timed if call.overdue]
+            self._next_deadline = min(
+                (c.deadline for c in timed if not c.overdue), default=math.inf
+            )
+            return late
+
+    def time_out(self, call: Call) -> None:
+        if future := call.future:
+            future._offer(None, call.timeout())
+        self.awaited.discard(call)

@@ -1,0 +1,139 @@
+"""Requests and replies as frames: a head, then the arrays that did not go in a loan."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from shm.pool import Loan
+from zmqdist.pickling import Packer, is_plain_tensor, unpack
+from zmqdist.rpc.current import Scope
+from zmqdist.rpc.references import Id, Ticket
+from zmqdist.rpc.rref import RRef
+from zmqdist.rpc.workers import Peer
+from zmqdist.units import KIB
+
+LOAN_FROM = 128 * KIB
+"""From this many bytes of arrays, a loan is faster than frames. bench/test_rpc.py shows it."""
+
+
+class Head(msgspec.Struct, array_like=True):
+    sender: int
+    stream: bytes | None = None
+    """The pickle; if it is long, it is the last of the buffers instead."""
+    depth: int = 0
+    failed: bool = False
+    tickets: list[Ticket] = []
+    loan: Loan | None = None
+    creates: Id | None = None
+    scope: bytes | None = None
+
+
+_encode = msgspec.msgpack.Encoder().encode
+decode_head = msgspec.msgpack.Decoder(Head).decode
+_arriving: ContextVar[Sequence[RRef[Any]]] = ContextVar("zmqdist.rpc.arriving")
+
+
+class _RpcPacker(Packer):
+    def __init__(self, to: Peer, scope: Scope | None) -> None:
+        super().__init__(same_program=False)
+        self.rrefs: list[RRef[Any]] = []
+        self._main_names, self._scope = to.main_names, scope
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType | type):
+            if value.__module__ == "__main__" and self._main_names is not None:
+                name = value.__qualname__
+                if _in_main(name) is value:
+                    if name.partition(".")[0] in self._main_names:
+                        return NotImplemented
+                    return _own_or_copy, (name, _copy_of(value))
+        elif isinstance(value, RRef):
+            self.rrefs.append(value)
+            return _arrived, (len(self.rrefs) - 1,)
+        elif self._scope and is_plain_tensor(value) and value.requires_grad:
+            return self._scope.reduce_tensor(value)
+        return super().reducer_override(value)
+
+
+def _arrived(index: int) -> RRef[Any]:
+    return _arriving.get()[index]
+
+
+def _in_main(name: str) -> Any:
+    found: Any = sys.modules["__main__"]
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def _copy_of(value: Any) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return bytes(cloudpickle.dumps(value))
+    return None
+
+
+def _own_or_copy(name: str, copy: bytes | None) -> Any:
+    """For what was defined after `init_rpc`: the receiver may have got there too, or never will."""
+    if (own := _in_main(name)) is not None:
+        return own
+    if copy is None:
+        raise AttributeError(f"__main__ has no {name!r} here; define it before init_rpc()")
+    return pickle.loads(copy)
+
+
+def pack(
+    value: Any, to: Peer, scope: Scope | None
+) -> tuple[bytes, list[memoryview], list[RRef[Any]]]:
+    """Has no effect on other workers, so it may fail at any point."""
+    packer = _RpcPacker(to, scope)
+    stream, buffers = packer.pack(value)
+    return stream, buffers, packer.rrefs
+
+
+def frames_of(head: Head, stream: bytes, buffers: list[memoryview], to: Peer) -> list[Any]:
+    """Completes `head`. The frames may refer to the caller's arrays."""
+    if len(stream) < LOAN_FROM:
+        head.stream = stream
+    else:
+        buffers = [*buffers, memoryview(stream)]
+    if buffers and sum(map(len, buffers)) >= LOAN_FROM:
+        head.loan = to.lender.lend(buffers)
+    return [_encode(head)] if head.loan else [_encode(head), *buffers]
+
+
+class Arrival:
+    """A message whose loan and RRefs have been taken over, so that dropping it returns them."""
+
+    def __init__(
+        self, head: Head, buffers: list[Any], rrefs: list[RRef[Any]], sender: Peer
+    ) -> None:
+        self.head, self.sender = head, sender
+        self._rrefs = rrefs
+        self._error: Exception | None = None
+        try:
+            self._buffers = sender.borrower.borrow(head.loan) if head.loan else buffers
+        except OSError as error:
+            self._error = sender.failure("reading a message") if sender.has_ended() else error
+
+    def unpack(self) -> Any:
+        """Once only, after which the result alone holds the loan and the RRefs."""
+        if self._error:
+            raise self._error
+        buffers, rrefs, self._buffers, self._rrefs = self._buffers, self._rrefs, [], []
+        stream = buffers.pop() if self.head.stream is None else self.head.stream
+        if not rrefs:
+            return unpack(stream, buffers)
+        token = _arriving.set(rrefs)
+        try:
+            return unpack(stream, buffers)
+        finally:
+            _arriving.reset(token)

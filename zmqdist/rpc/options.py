@@ -1,0 +1,41 @@
+"""An agent's settings."""
+
+import enum
+import operator
+
+from zmqdist.units import Timeout, to_seconds
+
+
+class RpcBackend(enum.Enum):
+    """Accepted for scripts written for torch. There is one backend, whichever is named."""
+
+    PROCESS_GROUP = "process_group"
+    TENSORPIPE = "tensorpipe"
+
+
+class RpcBackendOptions:
+    """`num_worker_threads` calls run at once, not counting those that wait for another RPC.
+
+    `rpc_timeout` is for calls that give none; 0 means no limit.
+    """
+
+    def __init__(
+        self, num_worker_threads: int = 16, rpc_timeout: Timeout = 60.0, init_method: str = "env://"
+    ) -> None:
+        self.num_worker_threads = num_worker_threads
+        self.rpc_timeout = rpc_timeout
+        self.init_method = init_method
+        self._check()
+
+    def _check(self) -> None:
+        to_seconds(self.rpc_timeout, "rpc_timeout")
+        if operator.index(self.num_worker_threads) < 1:
+            raise ValueError(
+                f"num_worker_threads must be at least 1, not {self.num_worker_threads}"
+            )
+
+
+def check_backend(backend: object) -> None:
+    name = str(getattr(backend, "name", backend)).strip().upper()
+    if backend is not None and name not in (*RpcBackend.__members__, "ZMQDIST"):
+        raise ValueError(f"backend must be None or an RpcBackend, not {backend!r}")

@@ -1,0 +1,111 @@
+"""Keeps an owner's object for exactly as long as some worker can reach it.
+
+Every RRef away from the owner is a *fork*, which the owner lists with its holder. A worker that
+passes an RRef on first has the owner list the new fork, and only then sends it. So the list is
+never empty while a fork exists or is on its way, in whatever order messages arrive, and whoever
+dies. RRefs on the owner simply refer to the entry, and Python's own counting does the rest.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
+
+from zmqdist.errors import PeerFailedError
+from zmqdist.rpc.future import Future
+
+Id = tuple[int, int]
+"""The rank that made it, and a serial number."""
+
+
+class Ticket(NamedTuple):
+    """An RRef on its way. It has no fork if it goes to the owner."""
+
+    owner: int
+    id: Id
+    fork: Id | None
+
+
+class Entry:
+    def __init__(self, id: Id) -> None:
+        self.id = id
+        self.value: Future[Any] = Future()
+        self.forks: dict[Id, int] = {}
+        self.requested = False
+        """The call that makes the value has arrived."""
+
+
+class References:
+    def __init__(self, rank: int) -> None:
+        self.held: set[Id] = set()
+        """The forks that this worker holds."""
+        self.dropped: deque[Ticket] = deque()
+        """Filled by finalizers, which may take no lock."""
+        self._rank = rank
+        self._serials = itertools.count()
+        self._lock = threading.Lock()
+        self._entries: weakref.WeakValueDictionary[Id, Entry] = weakref.WeakValueDictionary()
+        self._forked: dict[Id, Entry] = {}
+        self._gone: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def new_id(self) -> Id:
+        return self._rank, next(self._serials)
+
+    def entry(self, id: Id) -> Entry:
+        """Any mention may come before the call that makes the value. The creator's fork has the
+        entry's own id, and is listed from the start."""
+        with self._lock:
+            entry = self._entries.get(id)
+            if entry is None:
+                entry = self._entries[id] = Entry(id)
+                if id[0] in self._gone:
+                    entry.value.set_exception(_never_made(id))
+                elif id[0] != self._rank:
+                    entry.forks[id], self._forked[id] = id[0], entry
+            return entry
+
+    def add_fork(self, entry: Entry, fork: Id, holder: int) -> None:
+        with self._lock:
+            if holder not in self._gone:
+                entry.forks[fork], self._forked[entry.id] = holder, entry
+
+    def drop_fork(self, id: Id, fork: Id) -> None:
+        with self._lock:
+            entry = self._forked.get(id)
+            if entry and entry.forks.pop(fork, None) is not None and not entry.forks:
+                del self._forked[id]
+        # `entry` goes only now, so that the value's finalizer runs outside the lock.
+
+    def forget(self, worker: int) -> list[tuple[Ticket, int]]:
+        """Drop a dead worker's forks. Returns those that it made for others, and their holders:
+        it may have died before sending them."""
+        with self._lock:
+            self._gone.add(worker)
+            entries = list(self._entries.values())
+            forks = [(e.id, fork, holder) for e in entries for fork, holder in e.forks.items()]
+        for entry in entries:
+            if entry.id[0] == worker and not entry.requested:
+                entry.value._offer(None, _never_made(entry.id))
+        doubtful = []
+        for id, fork, holder in forks:
+            if holder == worker:
+                self.drop_fork(id, fork)
+            elif fork[0] == worker:
+                doubtful.append((Ticket(self._rank, id, fork), holder))
+        return doubtful
+
+    def close(self, error: Exception) -> None:
+        with self._lock:
+            entries, self._forked = list(self._entries.values()), {}
+        for entry in entries:
+            entry.value._offer(None, error)
+
+
+def _never_made(id: Id) -> PeerFailedError:
+    return PeerFailedError(f"rank {id[0]} ended before its remote() call arrived", [id[0]])

@@ -1,0 +1,129 @@
+"""The workers of a job: how they are named, how they meet, and what each knows of the others."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+import sys
+import types
+from dataclasses import dataclass
+
+import msgspec
+
+from shm.pool import Borrower, Lender
+from zmqdist import __version__
+from zmqdist.errors import DistBackendError, PeerFailedError, name_ranks
+from zmqdist.host.machine import host_id
+from zmqdist.host.process import Process
+from zmqdist.host.program import program_id
+from zmqdist.store.meeting import Meeting
+from zmqdist.store.rendezvous import Place
+from zmqdist.wire.endpoint import ipc_path
+from zmqdist.wire.requester import Requester
+
+_NAME = "[A-Za-z0-9_:-]{1,127}"
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """A worker's name, and its rank as `id`."""
+
+    name: str
+    id: int
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a worker's name must be a str, not {type(name).__name__}")
+    if not re.fullmatch(_NAME, name):
+        rule = f"Worker name must match {_NAME}"
+        if not name:
+            raise RuntimeError(f"{rule}: it must be non-empty")
+        if len(name) > 127:
+            raise RuntimeError(f"{rule}: it must be shorter than 128 characters, not {len(name)}")
+        raise RuntimeError(f"{rule}, and {name!r} does not")
+
+
+class _Card(msgspec.Struct):
+    name: str
+    endpoint: str
+    host: str
+    program: str
+    main_names: list[str]
+
+
+class Peer:
+    """A worker as seen from this one, which may be itself."""
+
+    def __init__(self, rank: int, process: Process, card: _Card, same_program: bool) -> None:
+        self.info = WorkerInfo(card.name, rank)
+        self.rank, self.endpoint = rank, card.endpoint
+        self.main_names = frozenset(card.main_names) if same_program else None
+        """What its `__main__` had defined when it started RPC; None if that is another program."""
+        self.requester = Requester(card.endpoint)
+        self.lender, self.borrower = Lender(), Borrower()
+        self.suspect = self.gone = False
+        self._process = process
+
+    def __str__(self) -> str:
+        return f"worker {self.info.name!r} (rank {self.rank})"
+
+    def has_ended(self) -> bool:
+        return self._process.is_dead() or not os.path.exists(ipc_path(self.endpoint) or "")
+
+    def failure(self, what: str) -> PeerFailedError:
+        fate = "died" if self._process.is_dead() else "shut down"
+        return PeerFailedError(f"{what} failed: {self} has {fate}", [self.rank])
+
+    def close(self) -> None:
+        self.gone = True
+        self.requester.close()
+        self.lender.close()
+        self.borrower.close()
+
+
+class Roster:
+    def __init__(self, place: Place, name: str, endpoint: str, seconds: float) -> None:
+        """Meets the other workers."""
+        own = _Card(name, endpoint, host_id(), program_id(), _main_names())
+        with Meeting(place, "init_rpc", seconds) as meeting:
+            joined = meeting.join({"zmqdist's version": __version__}, msgspec.msgpack.encode(own))
+            meeting.all_gather(b"")  # whoever hosts the store may go once all have read the cards
+        cards = [msgspec.msgpack.decode(each.payload, type=_Card) for each in joined]
+        _check_together(cards)
+        self.peers = [
+            Peer(each.rank, each.process, card, card.program == own.program)
+            for each, card in zip(joined, cards, strict=True)
+        ]
+        self.me = self.peers[place.rank]
+        self._by_name = {peer.info.name: peer for peer in self.peers}
+
+    def find(self, worker: str | int | WorkerInfo) -> Peer:
+        name = worker.name if isinstance(worker, WorkerInfo) else worker
+        if isinstance(name, str):
+            if peer := self._by_name.get(name) or self._by_name.get(name.strip()):
+                return peer
+        elif not hasattr(name, "__index__"):
+            raise TypeError(f"a worker is given by name, id or WorkerInfo, not {worker!r}")
+        elif 0 <= operator.index(name) < len(self.peers):
+            return self.peers[name]
+        raise ValueError(f"there is no worker {worker!r}; the workers are {list(self._by_name)}")
+
+
+def _main_names() -> list[str]:
+    namespace = vars(sys.modules["__main__"]).copy()
+    return [k for k, value in namespace.items() if isinstance(value, types.FunctionType | type)]
+
+
+def _check_together(cards: list[_Card]) -> None:
+    ranks_by_name: dict[str, list[int]] = {}
+    for rank, card in enumerate(cards):
+        ranks_by_name.setdefault(card.name, []).append(rank)
+    for name, ranks in ranks_by_name.items():
+        if len(ranks) > 1:
+            raise RuntimeError(f"Worker name {name!r} is not unique: {name_ranks(ranks)} have it")
+    if len({card.host for card in cards}) > 1:
+        raise DistBackendError(
+            "RPC works on one machine only, but the workers are on several hosts"
+        )

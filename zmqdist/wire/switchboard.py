@@ -1,0 +1,138 @@
+"""A ROUTER for requests that come in and a DEALER for each peer, shared by many threads.
+
+Any thread may send. One at a time listens, on the sockets' descriptors and without their locks.
+Those descriptors signal only changes, and a send may swallow the signal. So a sender looks for
+input afterwards, and wakes the listener if there is some.
+"""
+
+import os
+import select
+import threading
+from collections.abc import Callable
+
+import zmq
+
+from zmqdist.wire.endpoint import check_owner
+from zmqdist.wire.router import Router
+from zmqdist.wire.sockets import DONT_WAIT, Frames, Socket, new_socket, receive_frames, send_frames
+
+_BACKLOG = 1000  # requests in flight on a connection, beyond which a sender is refused
+_BATCH = 256
+_EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
+_option = zmq.backend.Socket.get
+
+Handler = Callable[[list[memoryview], list[memoryview]], None]
+"""Takes a message's envelope, up to its empty frame, and its body."""
+
+
+class _Port:
+    def __init__(self, socket: Socket, handler: Handler) -> None:
+        self.socket, self.handler = socket, handler
+        self.fd = int(socket.fd)
+        self.lock = threading.Lock()
+        self.open = True
+
+    def has_input(self) -> bool:
+        return self.open and bool(_option(self.socket, _EVENTS) & _READABLE)  # type: ignore[operator]
+
+
+class Switchboard:
+    def __init__(self, endpoint: str, on_request: Handler, on_reply: Handler) -> None:
+        self._router = Router(endpoint, backlog=_BACKLOG)
+        self._router._socket.sndhwm = 0  # replies are bounded by the requests that were let in
+        self._on_reply = on_reply
+        self._inbound = _Port(self._router._socket, on_request)
+        self._outbound: dict[str, _Port] = {}
+        self._by_fd = {self._inbound.fd: self._inbound}
+        self._unread = {self._inbound}
+        self._taking_requests = True
+        self._lock = threading.RLock()  # `wake` may be called by a finalizer at any point
+        self._closed = False
+        self._alarm = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
+        self._poller = select.epoll()
+        self._poller.register(self._alarm, select.EPOLLIN)
+        self._poller.register(self._inbound.fd, select.EPOLLIN)
+
+    def request(self, endpoint: str, label: bytes, body: Frames) -> bool:
+        """False if the peer is too far behind to take it now. The reply repeats `label`."""
+        port = self._outbound.get(endpoint) or self._connect(endpoint)
+        return port is not None and self._send(port, [label, b"", *body])
+
+    def reply(self, envelope: Frames, body: Frames) -> bool:
+        """False if the caller has gone."""
+        return self._send(self._inbound, [*envelope, *body])
+
+    def listen(self, seconds: float, take_requests: bool) -> None:
+        """Pass what has come to the handlers, waiting up to `seconds` for something to come."""
+        if take_requests != self._taking_requests:
+            self._taking_requests = take_requests
+            self._poller.modify(self._inbound.fd, select.EPOLLIN if take_requests else 0)
+            self._unread.add(self._inbound)
+        for fd, _ in self._poller.poll(0 if self._unread else seconds):
+            if port := self._by_fd.get(fd):
+                self._unread.add(port)
+            else:
+                self._alarm.read(8)
+        for port in self._unread.copy():
+            self._unread.discard(port)
+            if take_requests or port is not self._inbound:
+                self._read(port)
+
+    def wake(self) -> None:
+        """End the current `listen`, or the next."""
+        with self._lock:
+            if not self._closed:
+                self._alarm.write(b"\1\0\0\0\0\0\0\0")
+
+    def close(self) -> None:
+        """Once nobody listens. Replies get a moment to leave; requests do not."""
+        with self._lock:
+            self._closed = True
+        for port in self._by_fd.values():
+            with port.lock:
+                port.open = False
+                if port is not self._inbound:
+                    port.socket.close()
+        self._router.close()
+        self._poller.close()
+        self._alarm.close()
+
+    def _connect(self, endpoint: str) -> _Port | None:
+        with self._lock:
+            if endpoint not in self._outbound and not self._closed:
+                check_owner(endpoint)
+                socket = new_socket(zmq.DEALER, endpoint, self._router.context)
+                socket.sndhwm, socket.rcvhwm = _BACKLOG, 0
+                socket.connect(endpoint)
+                port = _Port(socket, self._on_reply)
+                self._by_fd[port.fd] = self._outbound[endpoint] = port
+                self._poller.register(port.fd, select.EPOLLIN)
+            return self._outbound.get(endpoint)
+
+    def _send(self, port: _Port, frames: Frames) -> bool:
+        with port.lock:
+            sent = port.open
+            try:
+                if sent:
+                    send_frames(port.socket, frames, DONT_WAIT)
+            except zmq.ZMQError as error:
+                if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+                    raise
+                sent = False
+            missed = port not in self._unread and port.has_input()
+        if missed:
+            self._unread.add(port)
+            self.wake()
+        return sent
+
+    def _read(self, port: _Port) -> None:
+        messages: list[list[memoryview]] = []
+        with port.lock:
+            while port.has_input():
+                if len(messages) == _BATCH:
+                    self._unread.add(port)
+                    break
+                messages.append(receive_frames(port.socket))
+        for frames in messages:
+            body_at = next((i for i, frame in enumerate(frames, 1) if not frame), len(frames))
+            port.handler(frames[:body_at], frames[body_at:])
