@@ -38,8 +38,11 @@ _NAMES_BY_MODULE = {
     ),
     "collectives.sharing": "share shared_empty",
     "launcher.functions": "launch spawn",
+    "rpc.first_spelling": "get_worker_id init_model_parallel join_rpc sync_rpc",
+    "rpc.options": "RpcBackend",
+    "rpc.api": "init_rpc remote",
 }
-_SUBMODULES = ("collective_utils", "elastic")
+_SUBMODULES = ("autograd", "collective_utils", "elastic", "optim", "rpc", "testing")
 
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 __all__ = sorted(_HOMES)

@@ -1,5 +1,9 @@
+from zmqdist import autograd as autograd
 from zmqdist import collective_utils as collective_utils
 from zmqdist import elastic as elastic
+from zmqdist import optim as optim
+from zmqdist import rpc as rpc
+from zmqdist import testing as testing
 from zmqdist.collectives.group import ProcessGroup as ProcessGroup
 from zmqdist.collectives.group import ProcessGroupGloo as ProcessGroupGloo
 from zmqdist.collectives.objects import all_gather_object as all_gather_object
@@ -60,6 +64,13 @@ from zmqdist.errors import ProcessFailedError as ProcessFailedError
 from zmqdist.errors import QueueEmptyError as QueueEmptyError
 from zmqdist.launcher.functions import launch as launch
 from zmqdist.launcher.functions import spawn as spawn
+from zmqdist.rpc.api import init_rpc as init_rpc
+from zmqdist.rpc.api import remote as remote
+from zmqdist.rpc.first_spelling import get_worker_id as get_worker_id
+from zmqdist.rpc.first_spelling import init_model_parallel as init_model_parallel
+from zmqdist.rpc.first_spelling import join_rpc as join_rpc
+from zmqdist.rpc.first_spelling import sync_rpc as sync_rpc
+from zmqdist.rpc.options import RpcBackend as RpcBackend
 from zmqdist.store.base import Store as Store
 from zmqdist.store.client import TCPStore as TCPStore
 from zmqdist.store.client import ZmqStore as ZmqStore

@@ -1,0 +1,158 @@
+"""A context: where the graph crosses from worker to worker, and the gradients gathered so far.
+
+A tensor that requires a gradient leaves as a *crossing*. The sender keeps its place in the graph,
+and the receiver gets a new leaf that remembers the crossing. Each worker has its own part of a
+context, which it makes when the first call inside that context arrives.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from zmqdist.futures import Future
+from zmqdist.pickling import reduce_tensor
+from zmqdist.rpc import current
+from zmqdist.rpc.agent import Agent
+from zmqdist.rpc.functions import Later
+from zmqdist.rpc.future import Future as RpcFuture
+
+Crossing = tuple[int, int]
+"""The rank that sent a tensor, and its number there."""
+
+_RANK_SHIFT = 48
+
+
+class Context:
+    def __init__(self, agent: Agent, id: int) -> None:
+        self.agent, self.id, self.creator = agent, id, id >> _RANK_SHIFT
+        self.closed = False
+        self.sent: list[GradientEdge] = []
+        self.received: dict[torch.Tensor, Crossing] = {}
+        self.gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self.lock = threading.Lock()
+        self._callees: set[int] = set()
+        self._open_calls = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _part_of, (self.id,)
+
+    def reduce_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        if not torch.is_grad_enabled():
+            return reduce_tensor(tensor)
+        edge = get_gradient_edge(tensor)  # as it is now, whatever is done to it in place later
+        with self.lock:
+            self.sent.append(edge)
+            crossing = (self.agent.roster.me.rank, len(self.sent) - 1)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        return _arrive, (self.id, crossing, tensor.detach(), is_parameter)
+
+    def call_begins(self, worker: int) -> None:
+        with self.lock:
+            self._callees.add(worker)
+            self._open_calls += 1
+
+    def call_ends(self) -> None:
+        with self.lock:
+            self._open_calls -= 1
+            due = self.closed and not self._open_calls
+        if due:
+            self._close_callees()
+
+    def close(self) -> Future[None]:
+        """Free this part, and then those of the workers that it has called.
+
+        With calls still open that waits for them, or a late one would make its part again.
+        """
+        with self.lock:
+            self.closed = True
+            self.agent.scopes.pop(self.id, None)
+            parts = self.sent, self.received, self.gradients
+            self.sent, self.received, self.gradients = [], {}, {}
+            due = not self._open_calls
+        del parts
+        return self._close_callees() if due else _all_done([])
+
+    def _close_callees(self) -> Future[None]:
+        agent, closings = self.agent, []
+        with self.lock:
+            callees, self._callees = self._callees, set()
+        with contextlib.suppress(RuntimeError):  # RPC has been shut down, which frees everything
+            closings = [
+                agent.call_urgently(agent.roster.peers[r], _close, self.id) for r in callees
+            ]
+        return _all_done(closings)
+
+
+def _all_done(futures: list[RpcFuture[Any]]) -> Future[None]:
+    done: RpcFuture[None] = RpcFuture()
+
+    def look(_: object = None) -> None:
+        if all(future.done() for future in futures):
+            done._offer(None, None)
+
+    for future in futures:
+        future.add_done_callback(look)
+    look()
+    return done
+
+
+def _part_of(id: int) -> Context:
+    agent = current.require()
+    part: Context = agent.scopes.get(id) or agent.scopes.setdefault(id, Context(agent, id))
+    return part
+
+
+def _close(id: int) -> Later | None:
+    part = current.require().scopes.get(id)
+    return Later(part.close()) if part else None
+
+
+def _arrive(id: int, crossing: Crossing, data: torch.Tensor, is_parameter: bool) -> torch.Tensor:
+    leaf = torch.nn.Parameter(data) if is_parameter else data.requires_grad_()
+    part = current.require().scopes.get(id)
+    if part:
+        part.received[leaf] = crossing
+    if is_parameter:  # it may be kept, and trained here in later contexts
+        return leaf
+    vars(leaf)["_came_by_rpc"] = True
+    with torch.enable_grad():
+        return leaf.clone()  # a leaf could not be changed in place
+
+
+def find(id: int) -> Context:
+    agent = current.require()
+    part: Context | None = agent.scopes.get(id)
+    if part is None:
+        raise RuntimeError(
+            f"there is no autograd context {id!r} on {agent.roster.me}: "
+            "it has been left, or no call inside it has come here"
+        )
+    return part
+
+
+@contextlib.contextmanager
+def context() -> Iterator[int]:
+    """Record the RPCs of a forward pass. Gives an id; leaving frees the context everywhere."""
+    agent = current.require()
+    outer = current.scope.get()
+    if outer and not outer.closed:
+        raise RuntimeError("this thread is inside an autograd context already")
+    part = _part_of(agent.roster.me.rank << _RANK_SHIFT | agent.references.new_id()[1])
+    token = current.scope.set(part)
+    try:
+        yield part.id
+    finally:
+        current.scope.reset(token)
+        closed = part.close()
+    closed._await(agent.seconds_for(-1))
+
+
+def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
+    """The gradient of each of this worker's leaves that `backward` has reached in the context."""
+    return dict(find(context_id).gradients)
