@@ -54,7 +54,8 @@ def main() -> None:
             sys.stdout.flush()
         report("failure", now, code, _traceback(error), _blamed(error))
         sys.last_value = error  # as after any uncaught exception; open groups look at it
-        if sys.excepthook is not sys.__excepthook__:
+        hook_home = str(getattr(sys.excepthook, "__module__", ""))
+        if hook_home != "sys" and not hook_home.startswith("torch."):  # those only print it again
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(code)
 
