@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import logging
 import os
 import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.msgpack import decode, encode
@@ -25,11 +27,15 @@ from zmqdist.host.process import Process
 from zmqdist.host.program import program_id
 from zmqdist.store.base import Store
 from zmqdist.store.meeting import Card, Meeting
-from zmqdist.store.rendezvous import Place
+from zmqdist.store.prefix import PrefixStore
+from zmqdist.store.rendezvous import Place, spans_hosts
 from zmqdist.transports import memory, table
 from zmqdist.transports.courier import Courier
-from zmqdist.units import format_bytes
+from zmqdist.units import format_bytes, variable
 from zmqdist.wire import endpoint as endpoints
+
+if TYPE_CHECKING:
+    from zmqdist.collectives.spanning.link import SpanningLink
 
 _log = logging.getLogger(__name__)
 
@@ -56,29 +62,56 @@ class _Facts(msgspec.Struct):
 
 def form(
     place: Place, names: tuple[int, ...], name: str, topic: str, options: Options, family: Family
-) -> Link:
+) -> Link | SpanningLink:
     """`names` are the members' global ranks. Returns once all of them have attached."""
-    if place.size > shm.MAX_RANKS:
-        raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks, not {place.size}")
+    if place.size > shm.MAX_RANKS and not (spans_hosts() or variable("ZMQDIST_HOST_ID")):
+        raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks on a host, not {place.size}")
     expected = [family.processes[member] for member in names if member in family.processes]
     settings = {"zmqdist's version": __version__, "shm_threshold": f"{options.threshold} B"}
     facts = _Facts(host_id(), usable_cores(), program_id(), folder.path())
 
     with (
         _first_cause(family, names),
-        contextlib.ExitStack() as on_failure,
         Meeting(place, topic, options.seconds, names, expected) as meeting,
     ):
         cards = meeting.join(settings, encode(facts))
         everyone = [decode(card.payload, type=_Facts) for card in cards]
-        if len({other.host for other in everyone}) > 1:
-            raise DistBackendError(
-                "the ranks are on different hosts, or do not share /dev/shm and process ids; "
-                "a group must be on one machine"
-            )
         if not family.token:
             _found(family, names, cards, everyone)
+        hosts: dict[str, list[int]] = {}
+        for rank, other in enumerate(everyone):
+            hosts.setdefault(other.host, []).append(rank)
+        if len(hosts) == 1:
+            return _attach(meeting, place, names, name, cards, options, family)
+        _require_torch(meeting, names)
 
+    from zmqdist.collectives.spanning.link import SpanningLink
+
+    here, token = hosts[facts.host], cards[0].nonce.hex()
+    if len(here) > shm.MAX_RANKS:
+        raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks on a host, not {len(here)}")
+    at_home = place._replace(rank=here.index(place.rank), size=len(here), hosted_by_rank_0=False)
+    neighbours = tuple(names[rank] for rank in here)
+    local = form(at_home, neighbours, name, f"{topic}/{token}/{here[0]}", options, family)
+    assert isinstance(local, Link)
+    try:
+        store = PrefixStore(f"zmqdist/gloo/{token}", place.store)
+        return SpanningLink(local, list(hosts.values()), place.rank, names, store)
+    except BaseException:
+        local.close()
+        raise
+
+
+def _attach(
+    meeting: Meeting,
+    place: Place,
+    names: tuple[int, ...],
+    name: str,
+    cards: list[Card],
+    options: Options,
+    family: Family,
+) -> Link:
+    with contextlib.ExitStack() as on_failure:
         segment, offer = _share_segment(meeting, place, options, family)
         try:
             mapped = memory.Memory(segment, offer.sizes, place.rank, names, family.crowded)
@@ -87,7 +120,7 @@ def form(
             watch = Watch(
                 f"group {name!r}", place.rank, names, processes, options.seconds, family.watches
             )
-            courier = _courier(place.rank, cards, everyone) if offer.sizes.zmq_below else None
+            courier = _courier(place.rank, cards) if offer.sizes.zmq_below else None
             link = Link(mapped, watch, courier, options._first_round)
             on_failure.callback(link.close)
             meeting.all_gather(b"attached")
@@ -99,6 +132,16 @@ def form(
         on_failure.pop_all()
     _log.debug("rank %d of %d joined group %r with %r", place.rank, place.size, name, offer.sizes)
     return link
+
+
+def _require_torch(meeting: Meeting, names: tuple[int, ...]) -> None:
+    answers = meeting.all_gather(b"yes" if importlib.util.find_spec("torch") else b"")
+    if without := [name for name, answer in zip(names, answers, strict=True) if not answer]:
+        raise DistBackendError(
+            "the ranks are on different hosts, or do not share /dev/shm and process ids. Such a "
+            f"group needs torch, whose gloo joins the hosts; "
+            f"{name_ranks(without)} cannot import it"
+        )
 
 
 @contextlib.contextmanager
@@ -124,7 +167,8 @@ def _first_cause(family: Family, names: tuple[int, ...]) -> Iterator[None]:
 def _found(family: Family, names: tuple[int, ...], cards: list[Card], facts: list[_Facts]) -> None:
     family.token = cards[0].nonce.hex()
     family.processes = {name: card.process for name, card in zip(names, cards, strict=True)}
-    family.crowded = len(cards) > len({core for rank in facts for core in rank.cores})
+    here = [rank for rank in facts if rank.host == host_id()]
+    family.crowded = len(here) > len({core for rank in here for core in rank.cores})
     family.same_program = len({rank.program for rank in facts}) == 1
 
 
@@ -148,8 +192,8 @@ def _share_segment(
     return segment, offer
 
 
-def _courier(rank: int, cards: list[Card], facts: list[_Facts]) -> Courier:
-    paths = [os.path.join(f.folder, card.nonce.hex()) for card, f in zip(cards, facts, strict=True)]
+def _courier(rank: int, cards: list[Card]) -> Courier:
+    paths = [os.path.join(decode(c.payload, type=_Facts).folder, c.nonce.hex()) for c in cards]
     return Courier(rank, [endpoints.parse(f"ipc://{path}") for path in paths])
 
 
@@ -161,5 +205,5 @@ def _warn_once(family: Family, shortage: str) -> None:
             "/dev/shm), so zmqdist sends everything through ZeroMQ, which is slower. "
             "In Docker, raise --shm-size.",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=7,
         )

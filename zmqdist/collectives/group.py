@@ -6,12 +6,23 @@ import operator
 from typing import Any, NoReturn
 
 from zmqdist.collectives.formation import Family, form
+from zmqdist.collectives.link import Link
 from zmqdist.collectives.options import Options, settle
 from zmqdist.host import folder
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.store.foreign import adapt
 from zmqdist.store.rendezvous import Place, check_rank
 from zmqdist.units import Timeout
+
+
+class _Declining:
+    """Stands in where calls cannot go straight to a C core, so they take the checked path."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *arguments: False
+
+
+DECLINING: Any = _Declining()
 
 
 class ProcessGroup:
@@ -81,7 +92,9 @@ class ProcessGroup:
         self._rank, self._names, self._options, self._backend = place.rank, names, options, backend
         self._family = family or Family(place.store)
         self._link = form(place, names, name, topic, options, self._family)
-        self._exchange, self._rings = self._link.exchange, self._link.post.rings
+        self._exchange = self._rings = DECLINING
+        if isinstance(self._link, Link):
+            self._exchange, self._rings = self._link.exchange, self._link.post.rings
         self._closer = Closer(self, Stage.GROUPS, self._link.close, self._link.watch.disown)
 
     def _destroy(self) -> None:

@@ -33,6 +33,11 @@ class Transfer:
     future: Future[list[Any]] = field(default_factory=Future)
     error: Exception | None = None
 
+    def source(self) -> int:
+        if self.operation == "send" or self.peer is None:
+            raise ValueError("only a receive that has completed has a source rank")
+        return self.peer
+
     def accepts(self, source: int) -> bool:
         return self.peer in (None, source)
 

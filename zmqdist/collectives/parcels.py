@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from zmqdist.collectives.group import ProcessGroup
-from zmqdist.collectives.link import Link
 from zmqdist.errors import DistBackendError
 from zmqdist.pickling import Packed, Packer, unpack
 from zmqdist.tensors import Array
+from zmqdist.transports.table import Sizes
 
 NOTHING: Any = object()
 """In place of an object: this rank sends none, or got none."""
@@ -35,7 +35,7 @@ def spread(group: ProcessGroup, operation: str, value: Any, keep_own: bool = Tru
     link, rank = group._link, group._rank
     link.watch.raise_if_forked()
     parcels, error = _pack(group, [value])
-    head = _head(link, parcels, error)
+    head = _head(link.sizes, parcels, error)
 
     def task() -> list[Packed | None]:
         heads = link.swap_bytes(operation, head)
@@ -100,13 +100,13 @@ def _pack(
         return [None] * len(values), error
 
 
-def _head(link: Link, parcels: list[Packed | None], error: Exception | None) -> bytes:
+def _head(sizes: Sizes, parcels: list[Packed | None], error: Exception | None) -> bytes:
     (parcel,) = parcels
     if error is not None:
         return _FAILED + _text(error)
     if parcel is None:
         return _WHOLE
-    if not parcel.buffers and not link.sizes.zmq_below and len(parcel.stream) < link.sizes.mailbox:
+    if not parcel.buffers and not sizes.zmq_below and len(parcel.stream) < sizes.mailbox:
         return _WHOLE + parcel.stream
     return _SIZES + _SIZE.pack(8 * len(parcel.buffers) + len(parcel.stream), len(parcel.buffers))
 

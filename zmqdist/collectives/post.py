@@ -228,9 +228,7 @@ class _TransferWork(Work):
         return future
 
     def source_rank(self) -> int:
-        if self._transfer.operation == "send" or self._transfer.peer is None:
-            raise ValueError("only a receive that has completed has a source rank")
-        return self._transfer.peer
+        return self._transfer.source()
 
     def _await(self, seconds: float | None) -> bool:
         return self._post.wait_for(self._transfer, seconds)

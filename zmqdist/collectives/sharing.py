@@ -13,6 +13,7 @@ import numpy as np
 import shm
 from zmqdist.collectives.call import global_rank
 from zmqdist.collectives.group import ProcessGroup
+from zmqdist.collectives.link import Link
 from zmqdist.collectives.parcels import spread
 from zmqdist.collectives.world import Group, find_for
 from zmqdist.errors import DistBackendError, MismatchError, name_ranks
@@ -40,8 +41,7 @@ def share(array: Any, src: int = 0, group: Group = None) -> Any:
         layout = _together(found, operation, look)[root]
         return _map(found, operation, layout, root, source=array, writable=False)
 
-    found._link.watch.raise_if_forked()
-    return found._link.turns.run(task)
+    return _in_turn(found, task)
 
 
 def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) -> Any:
@@ -66,8 +66,17 @@ def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) ->
             raise MismatchError(f"shared_empty: {'; '.join(sides)}")
         return _map(found, "shared_empty", layout, 0, source=None, writable=True)
 
-    found._link.watch.raise_if_forked()
-    return found._link.turns.run(task)
+    return _in_turn(found, task)
+
+
+def _in_turn(group: ProcessGroup, task: Callable[[], Array]) -> Array:
+    link = group._link
+    if not isinstance(link, Link):
+        raise DistBackendError(
+            f"{link.watch.title} spans hosts, so its ranks cannot share an array"
+        )
+    link.watch.raise_if_forked()
+    return link.turns.run(task)
 
 
 def _map(

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from zmqdist.collectives.group import ProcessGroup
+from zmqdist.collectives.group import DECLINING, ProcessGroup
 from zmqdist.collectives.options import Options, settle
 from zmqdist.store.base import Store
 from zmqdist.store.rendezvous import Place, find_place
@@ -15,16 +15,6 @@ from zmqdist.transports.table import TRANSPORTS
 from zmqdist.units import Timeout
 
 _BACKENDS = ("zmqdist", "gloo")
-
-
-class _Declining:
-    """Stands in for a group's C core where there is no group, so callers take the checked path."""
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *arguments: False
-
-
-_DECLINING: Any = _Declining()
 
 
 class _World:
@@ -35,8 +25,8 @@ class _World:
 
     def set(self, group: ProcessGroup | None, owns_store: bool) -> None:
         self.group, self.owns_store = group, owns_store
-        self.exchange = group._exchange if group else _DECLINING
-        self.rings = group._rings if group else _DECLINING
+        self.exchange = group._exchange if group else DECLINING
+        self.rings = group._rings if group else DECLINING
         self.subgroups: list[ProcessGroup] = []
         self.groups_made = 0
 
@@ -64,11 +54,11 @@ class GroupMember(metaclass=_WithWorld):
 
 
 def exchange_of(group: Group) -> Any:
-    return group._exchange if isinstance(group, ProcessGroup) else _DECLINING
+    return group._exchange if isinstance(group, ProcessGroup) else DECLINING
 
 
 def rings_of(group: Group) -> Any:
-    return group._rings if isinstance(group, ProcessGroup) else _DECLINING
+    return group._rings if isinstance(group, ProcessGroup) else DECLINING
 
 
 def find(group: Group) -> ProcessGroup | None:
@@ -279,5 +269,5 @@ def transport_stats(group: Group = None) -> dict[str, dict[str, int]]:
 
     A call counts the bytes that this rank put in or, if none, those that it got.
     """
-    carried = zip(TRANSPORTS, _member(group)._exchange.carried(), strict=True)
+    carried = zip(TRANSPORTS, _member(group)._link.exchange.carried(), strict=True)
     return {transport: {"calls": calls, "bytes": size} for transport, (calls, size) in carried}

@@ -5,6 +5,7 @@ import operator
 import os
 import time
 import zlib
+from datetime import timedelta
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
@@ -14,6 +15,7 @@ from zmqdist.store.base import Store
 from zmqdist.store.client import ZmqStore
 from zmqdist.store.file import FileStore
 from zmqdist.store.foreign import adapt
+from zmqdist.store.prefix import PrefixStore
 from zmqdist.store.server import LINGER_SECONDS, State, running_at
 from zmqdist.units import to_whole, variable
 from zmqdist.wire import endpoint as endpoints
@@ -51,9 +53,24 @@ def find_place(init_method: str | None, store: Any, rank: int, size: int, second
     if scheme == "env" and (launchers := variable("ZMQDIST_STORE")):
         job = variable("MASTER_PORT") or ""
         return Place(ZmqStore(launchers, timeout=seconds), rank, size, job=job)
-    endpoint = _local_endpoint() if scheme == "env" else endpoints.parse(f"{scheme}://{address}")
+    if scheme != "env":
+        endpoint = endpoints.parse(f"{scheme}://{address}")
+    elif not spans_hosts():
+        endpoint = _local_endpoint(*_master())
+    elif variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return Place(_torchruns_store(*_master(), seconds), rank, size)
+    else:
+        endpoint = endpoints.tcp(*_master())
     store = _host(endpoint, seconds) if rank == 0 else _visit(endpoint, seconds)
     return Place(store, rank, size, hosted_by_rank_0=True)
+
+
+def spans_hosts() -> bool:
+    """Whether the environment says that some of the job's ranks are elsewhere."""
+    here, everywhere = variable("LOCAL_WORLD_SIZE"), variable("WORLD_SIZE")
+    if here is None or everywhere is None:
+        return False
+    return to_whole(here, "LOCAL_WORLD_SIZE") < to_whole(everywhere, "WORLD_SIZE")
 
 
 def check_rank(rank: int, size: int) -> None:
@@ -102,12 +119,23 @@ def _required(name: str) -> str:
     return value
 
 
-def _local_endpoint() -> str:
-    """MASTER_ADDR and MASTER_PORT only name the job. Under torchrun, torch has the port itself."""
+def _master() -> tuple[str, int]:
     host = _required("MASTER_ADDR").lower().replace("localhost", "127.0.0.1")
     port = to_whole(_required("MASTER_PORT"), "MASTER_PORT")
     if not 0 <= port <= 65535:
         raise ValueError(f"MASTER_PORT must lie between 0 and 65535, not {port}")
+    return host, port
+
+
+def _torchruns_store(host: str, port: int, seconds: float) -> Store:
+    from torch._C._distributed_c10d import TCPStore
+
+    store = TCPStore(host, port, timeout=timedelta(seconds=min(seconds, 1e8)))
+    return PrefixStore(f"restart {variable('TORCHELASTIC_RESTART_COUNT')}", store)
+
+
+def _local_endpoint(host: str, port: int) -> str:
+    """On one host these only name the job. Under torchrun, torch has the port itself."""
     network = os.stat("/proc/self/ns/net").st_ino
     return endpoints.private(f"env-{zlib.crc32(f'{host} {network}'.encode()):08x}-{port}")
 

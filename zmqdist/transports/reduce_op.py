@@ -54,24 +54,24 @@ def checked_op(op: Any, dtype: np.dtype[Any]) -> ReduceOp:
 def combine(op: ReduceOp, dtype: np.dtype[Any], pieces: list[Array]) -> Array:
     """Reduce the bytes of each rank's piece in rank order. Half precision is done in float32."""
     with np.errstate(all="ignore"):
-        values = [_widen(piece, dtype) for piece in pieces]
+        values = [widen(piece, dtype) for piece in pieces]
         result: Array = functools.reduce(_MEANINGS[op][0], values)
         if op is ReduceOp.AVG:
             result = result.view(result.real.dtype) / len(pieces)
-        return _narrow(result, dtype).view(np.uint8)
+        return narrow(result, dtype).view(np.uint8)
 
 
 def _is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "V" and dtype_name(dtype) == "bfloat16"
 
 
-def _widen(piece: Array, dtype: np.dtype[Any]) -> Array:
+def widen(piece: Array, dtype: np.dtype[Any]) -> Array:
     if _is_bfloat16(dtype):
         return (piece.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return piece.view(dtype).astype(np.float32) if dtype == np.float16 else piece.view(dtype)
 
 
-def _narrow(values: Array, dtype: np.dtype[Any]) -> Array:
+def narrow(values: Array, dtype: np.dtype[Any]) -> Array:
     if _is_bfloat16(dtype):
         bits = values.view(np.uint32)
         rounded = np.where(np.isnan(values), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
