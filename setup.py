@@ -19,6 +19,7 @@ setup(
             extra_compile_args=[
                 "-std=gnu11",
                 "-O3",
+                "-flto",
                 "-Wall",
                 "-Wextra",
                 "-fvisibility=hidden",

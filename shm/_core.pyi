@@ -52,6 +52,8 @@ class Exchange:
     """Calls are declined. Set by `leave`, and when a call is given up half way."""
     owner: int
     """If not 0, the only thread whose calls are accepted."""
+    contended: bool
+    """Others are waiting, so turns are passed on by the caller and not by the two methods."""
 
     def __new__(
         cls,
@@ -95,6 +97,12 @@ class Exchange:
 
     def swap(self, blob: bytes, /) -> list[bytes]:
         """The same without any check, for hooks to use inside a call."""
+
+    def take_turn(self) -> bool:
+        """Become the `owner`, if the exchange is free and not `contended`."""
+
+    def end_turn(self) -> bool:
+        """Stop being the `owner`. False, with nothing done, if it is `contended`."""
 
     def missing(self) -> list[int]:
         """The ranks that a call in progress waits for."""

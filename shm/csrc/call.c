@@ -96,6 +96,7 @@ static bool plan_broadcast(call *c, PyObject *const *args)
     if (root < 0 || !array)
         return false;
     sign(c, shape_hash(array));
+    c->plan.one_way = true;
     (root == c->rank ? c->plan.sends : c->plan.receives)[root] = piece_of(array);
     return true;
 }
@@ -279,7 +280,7 @@ bool call_plan(call *c, const collective *kind, PyObject *const *args, const boa
     c->held_count = 0;
     c->plan.signature = mix(0, kind->number);
     c->plan.balance = 0;
-    c->plan.routed = c->plan.reducing = false;
+    c->plan.routed = c->plan.one_way = c->plan.reducing = false;
     c->plan.audience = EVERYONE;
     for (int i = 0; i < c->size; i++)
         c->plan.sends[i] = c->plan.receives[i] = (piece){NULL, 0};

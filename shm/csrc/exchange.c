@@ -1,6 +1,7 @@
 /* The life of an Exchange, and what Python may ask about it. */
 #include "exchange.h"
 
+#include <pthread.h>
 #include <structmember.h>
 
 static bool sizes_fit(const exchange *self, int size, Py_ssize_t mailbox_bytes,
@@ -129,6 +130,24 @@ static PyObject *exchange_release(exchange *self, PyObject *Py_UNUSED(none))
     return PyBool_FromLong(!self->runner);
 }
 
+static PyObject *exchange_take_turn(exchange *self, PyObject *Py_UNUSED(none))
+{
+    if (self->owner || self->runner || self->contended)
+        Py_RETURN_FALSE;
+    self->owner = (unsigned long)pthread_self();
+    Py_RETURN_TRUE;
+}
+
+static PyObject *exchange_end_turn(exchange *self, PyObject *Py_UNUSED(none))
+{
+    if (self->owner == (unsigned long)pthread_self()) {
+        if (self->contended)
+            Py_RETURN_FALSE;
+        self->owner = 0;
+    }
+    Py_RETURN_TRUE;
+}
+
 static PyObject *exchange_carried(exchange *self, PyObject *Py_UNUSED(none))
 {
 #define ROW(transport) self->carried[transport].calls, self->carried[transport].bytes
@@ -149,12 +168,15 @@ static PyMethodDef methods[] = {
     {"write_note", METHOD(exchange_write_note), METH_O, NULL},
     {"read_note", METHOD(exchange_read_note), METH_O, NULL},
     {"release", METHOD(exchange_release), METH_NOARGS, NULL},
+    {"take_turn", METHOD(exchange_take_turn), METH_NOARGS, NULL},
+    {"end_turn", METHOD(exchange_end_turn), METH_NOARGS, NULL},
     {"carried", METHOD(exchange_carried), METH_NOARGS, NULL},
     {0},
 };
 
 static PyMemberDef members[] = {
     {"closed", T_BOOL, offsetof(exchange, closed), 0, NULL},
+    {"contended", T_BOOL, offsetof(exchange, contended), 0, NULL},
     {"owner", T_ULONG, offsetof(exchange, owner), 0, NULL},
     {"runner", T_ULONG, offsetof(exchange, runner), READONLY, NULL},
     {"started", T_ULONGLONG, offsetof(exchange, started), READONLY, NULL},

@@ -13,7 +13,7 @@ typedef struct {
     bool crowded;
 
     /* Only touched with the GIL held. */
-    bool closed;
+    bool closed, contended;
     unsigned long runner; /* the thread inside a call, or 0 */
     unsigned long owner;  /* the only thread that may start one, or 0 for any */
     const char *operation;

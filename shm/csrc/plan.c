@@ -2,6 +2,9 @@
 
 #include "copy.h"
 
+/* A broadcast is cut into this many chunks, unless a round would then cost more than it saves. */
+enum { LEAST_CHUNKS = 4, LEAST_CHUNK = 16 * 1024 };
+
 /* A plan in progress. */
 typedef struct {
     const plan *plan;
@@ -15,6 +18,11 @@ static piece chunk_of(piece whole, size_t offset, size_t limit)
     if (offset >= whole.bytes)
         return (piece){NULL, 0};
     return (piece){whole.data + offset, smaller(limit, whole.bytes - offset)};
+}
+
+static void stage_in(const run *r, char *lane, piece chunk)
+{
+    hand_over(&r->board->handover, lane, chunk.data, chunk.bytes);
 }
 
 static bool is_listening(const plan *p, int rank)
@@ -78,7 +86,7 @@ static void stage(const run *r, size_t offset, bool in_mailbox)
         if (to == b->rank || !is_listening(p, to))
             continue;
         piece chunk = chunk_of(p->sends[p->routed ? to : b->rank], offset, r->slot_lane);
-        copy(lane(r, b->rank, to, b->round + 1, in_mailbox), chunk.data, chunk.bytes);
+        stage_in(r, lane(r, b->rank, to, b->round + 1, in_mailbox), chunk);
         if (!p->routed)
             break;
     }
@@ -159,7 +167,7 @@ static void stage_slices(const run *r, size_t chunk)
     for (int to = 0; to < b->size; to++) {
         piece slice = slice_of(r, chunk, to);
         if (to != b->rank)
-            copy(slice_lane(r, b->rank, to, b->round + 1), slice.data, slice.bytes);
+            stage_in(r, slice_lane(r, b->rank, to, b->round + 1), slice);
     }
 }
 
@@ -177,7 +185,7 @@ static void reduce_own_slice(const run *r, size_t chunk)
     bool listening = is_listening(r->plan, b->rank);
     reduce(&r->plan->reducer, listening ? slice.data : result, sources, b->size, slice.bytes);
     if (r->plan->audience == EVERYONE)
-        copy(result, slice.data, slice.bytes);
+        stage_in(r, result, slice);
 }
 
 static void collect_slices(const run *r, size_t chunk)
@@ -232,7 +240,12 @@ outcome plan_run(const plan *p, board *b, const tuning *t, waiter *w, size_t *la
     }
     if (p->reducing && !p->routed && own_largest >= t->slice_from && own_largest > r.mailbox_lane)
         return run_in_slices(&r, w, own_largest, largest);
-    if (total_received(p, b) >= t->stream_from)
+    size_t received = total_received(p, b);
+    if (p->one_way) /* the sender fills the next chunk while the others empty this one */
+        r.slot_lane = smaller(r.slot_lane, round_up(larger((own_largest + received) / LEAST_CHUNKS,
+                                                           larger(LEAST_CHUNK, r.mailbox_lane)),
+                                                    LINE));
+    if (received >= t->stream_from)
         r.deliver = copy_streaming;
     return run_directly(&r, w, own_largest, largest);
 }

@@ -26,6 +26,7 @@ typedef struct {
     uint64_t signature, balance; /* see `header` */
     bool routed;                 /* rank i gets sends[i]; otherwise all get sends[own rank] */
     int audience;                /* the one rank that receives, or EVERYONE */
+    bool one_way;                /* a broadcast: one rank sends, and all know how much */
     bool reducing;               /* what arrives is combined into receives[own rank] */
     reducer reducer;
     piece sends[MAX_RANKS];

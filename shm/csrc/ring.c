@@ -65,13 +65,13 @@ static char *ring_of(const rings *r, int from, int to, lane_kind lane)
     return r->data[lane] + (from * r->size + to) * r->capacity[lane];
 }
 
-void ring_put(const rings *r, int to, lane_kind lane, size_t skip, const void *data, size_t bytes)
+void ring_put(rings *r, int to, lane_kind lane, size_t skip, const void *data, size_t bytes)
 {
     char *ring = ring_of(r, r->rank, to, lane);
     size_t start = (written(r, r->rank, to, lane) + skip) & (r->capacity[lane] - 1);
     size_t before_wrap = smaller(bytes, r->capacity[lane] - start);
-    copy(ring + start, data, before_wrap);
-    copy(ring, (const char *)data + before_wrap, bytes - before_wrap);
+    hand_over(&r->handover, ring + start, data, before_wrap);
+    hand_over(&r->handover, ring, (const char *)data + before_wrap, bytes - before_wrap);
 }
 
 void ring_get(const rings *r, int from, lane_kind lane, size_t skip, void *data, size_t bytes)
@@ -120,8 +120,7 @@ static size_t next_step(end *e, condition ready, size_t done, size_t bytes, cons
     return smaller(smaller(bytes - done, e->available), e->rings->capacity[e->lane] / STEPS);
 }
 
-size_t ring_write(const rings *r, int to, lane_kind lane, const char *data, size_t bytes,
-                  const waiter *w)
+size_t ring_write(rings *r, int to, lane_kind lane, const char *data, size_t bytes, const waiter *w)
 {
     end e = {r, to, lane, 0};
     size_t done = 0;

@@ -97,7 +97,7 @@ static PyObject *rings_send(ends *self, PyObject *const *args, Py_ssize_t given)
 {
     if (!takes_arguments("send", given, 3))
         return NULL;
-    const rings *r = &self->rings;
+    rings *r = &self->rings;
     message header;
     int to = describe(self, args, READ, &header);
     if (to < 0)
@@ -143,7 +143,7 @@ static PyObject *rings_recv(ends *self, PyObject *const *args, Py_ssize_t given)
     lookout l = {r, from};
     python_waiter waiter = python_waiter_for(NULL, self->crowded);
     self->users++;
-    poll_until(header_came, &l, &waiter.base);
+    wait_until(header_came, &l, &r->bells[r->rank], &waiter.base); /* for one sleep at most */
     python_waiter_finish(&waiter);
     self->users--;
     /* Another thread may have started a receive, or taken the message, while we waited. */

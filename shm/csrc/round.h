@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "handover.h"
 #include "wait.h"
 
 /* One rank's view of a board; see layout.h. */
@@ -16,6 +17,7 @@ typedef struct {
     bell *bell;
     seat *seats;
     char *mailboxes, *slots;
+    handover handover;
 } board;
 
 size_t board_bytes(int size, size_t mailbox_bytes, size_t slot_bytes);

@@ -14,9 +14,10 @@
  * in bench/ shows the second side. */
 enum {
     SPINS = 128,
-    YIELDS = 160,
+    LEAST_YIELDS = 48,
+    LEAST_AWAKE_NS = 80000,
     YIELD_LIMIT_NS = 2000000, /* on a busy core each yield may give away a whole time slice */
-    FIRST_SLEEP_NS = 5000000,
+    FIRST_SLEEP_NS = 12000000,
     SECOND_NS = 1000000000,
 };
 
@@ -52,16 +53,18 @@ bool spin_until(condition ready, void *subject, const waiter *self)
     return true;
 }
 
-bool poll_until(condition ready, void *subject, waiter *self)
+static bool poll_until(condition ready, void *subject, waiter *self)
 {
     if (spin_until(ready, subject, self))
         return true;
     self->unblock(self);
-    int64_t start = clock_ns();
-    for (int yields = 0; yields < YIELDS && clock_ns() - start < YIELD_LIMIT_NS; yields++) {
+    int64_t start = clock_ns(), waited = 0;
+    for (int yields = 0; waited < (yields < LEAST_YIELDS ? YIELD_LIMIT_NS : LEAST_AWAKE_NS);
+         yields++) {
         sched_yield();
         if (ready(subject))
             return true;
+        waited = clock_ns() - start;
     }
     return false;
 }

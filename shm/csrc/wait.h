@@ -26,9 +26,6 @@ int64_t clock_ns(void);
 /* Spins for a few microseconds at most, and never blocks. */
 bool spin_until(condition ready, void *subject, const waiter *);
 
-/* Spins, then yields for about a tenth of a millisecond, and never sleeps. */
-bool poll_until(condition ready, void *subject, waiter *);
-
 /* False if the waiter gave up. Whoever makes `ready` true must then ring the bell. */
 bool wait_until(condition ready, void *subject, bell *, waiter *);
 

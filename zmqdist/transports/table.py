@@ -56,14 +56,14 @@ def budget_for(earlier_groups: int, free: int) -> int:
 
 
 def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
-    # A chunk and its source should fit in the core's own cache together.
-    slot = _power_of_two(budget // (2 * ranks), 4 * KIB, cache_bytes(2) // 2)
+    # Larger chunks need fewer rounds, until one no longer fits in the core's own cache.
+    slot = _power_of_two(budget // (2 * ranks), 4 * KIB, cache_bytes(2))
     return Sizes(
         zmq_below=min(threshold, ALWAYS),
         mailbox=_power_of_two(slot // 8, 1 * KIB, 8 * KIB),
         slot=slot,
-        slice_from=128 * KIB // max(1, ranks - 1) ** 2,
-        stream_from=cache_bytes(3) // 2 // ranks,
+        slice_from=cache_bytes(2) // max(1, ranks - 1),
+        stream_from=cache_bytes(3) // ranks * 3 // 4,  # about a rank's share of the last cache
         ring=_power_of_two(budget // (8 * ranks**2), 128, 32 * KIB),
         wide_ring=_power_of_two(budget // ranks**2, 4 * KIB, cache_bytes(2)),
     )

@@ -125,7 +125,7 @@ static bool something_happened(void *subject)
 
 static void pass_around(rank *self, uint32_t call)
 {
-    const rings *r = &self->rings;
+    rings *r = &self->rings;
     int next = (r->rank + 1) % r->size, previous = (r->rank + r->size - 1) % r->size;
     lane_kind lane = below(&self->shared_random, 2);
     size_t count = below(&self->shared_random, r->capacity[lane]), bytes = 4 * count;

@@ -8,7 +8,7 @@ import pytest
 
 HERE = Path(__file__).parent
 CORE = HERE.parents[2] / "shm" / "csrc"
-PARTS = ("wait", "round", "plan", "ring", "copy", "reduce", "half", "vector")
+PARTS = ("wait", "round", "plan", "ring", "copy", "handover", "reduce", "half", "vector")
 FLAGS = ("-std=gnu11", "-g", "-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-pthread")
 ADDRESS = ("-O2", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 # TSan does not model fences. They only order the bell, which rounds.pml covers.

@@ -1,0 +1,20 @@
+/* Copies into memory that another core is about to read.
+ *
+ * Cores that share a cache pass data fastest through it. Between cores that do not, as on two
+ * chiplets or sockets, every line written must first be fetched back from the reader, and going
+ * through main memory is faster. Where a rank runs can change at any time, so the writer keeps
+ * timing both ways.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* One for each writer. All zeros is a valid start. */
+typedef struct {
+    bool streaming;
+    unsigned copies;
+    float ns_per_byte[2]; /* through the cache, and past it */
+} handover;
+
+void hand_over(handover *, char *to, const char *from, size_t bytes);
