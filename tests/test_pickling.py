@@ -66,8 +66,8 @@ def test_object_arrays_and_subclasses_keep_their_nature():
 def test_a_class_of_the_main_script_travels_by_name_only_within_one_program(monkeypatch):
     point = type("Point", (), {"__module__": "__main__", "marker": "in the body"})
     monkeypatch.setattr(sys.modules["__main__"], "Point", point, raising=False)
-    assert b"in the body" not in Packer(True).pack(point()).stream
-    assert b"in the body" in Packer(False).pack(point()).stream
+    assert b"in the body" not in Packer(True).pack(point())[0]
+    assert b"in the body" in Packer(False).pack(point())[0]
     assert type(travel(point(), same_program=True)) is point
 
 

@@ -1,11 +1,10 @@
 """Objects as a pickle stream and, apart from it, the elements of the arrays inside them."""
 
-import io
 import pickle
 import sys
 import types
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -16,10 +15,8 @@ from zmqdist.units import KIB
 _APART_FROM = 4 * KIB  # smaller arrays cost less inside the stream
 
 
-class Packed(NamedTuple):
-    stream: bytes
-    buffers: list[memoryview]
-    """Views of the sender's own arrays wherever those are contiguous."""
+Packed = tuple[bytes, list[memoryview]]
+"""A stream, and views of the sender's own arrays wherever those are contiguous."""
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -30,8 +27,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     """
 
     def __init__(self, same_program: bool) -> None:
-        self._file = io.BytesIO()
         self._same_program = same_program
+        self._written: list[bytes] = []
         buffers: list[memoryview] = []
         self._buffers = buffers
 
@@ -41,11 +38,21 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 buffers.append(raw)
             return len(raw) < _APART_FROM
 
-        super().__init__(self._file, 5, keep_inside)
+        super().__init__(types.SimpleNamespace(write=self._written.append), 5, keep_inside)
 
     def pack(self, value: object) -> Packed:
-        self.dump(value)
-        return Packed(self._file.getvalue(), self._buffers)
+        """One thread may use a packer again and again, which costs far less than making one."""
+        try:
+            try:
+                pickle.Pickler.dump(self, value)
+            except RecursionError as error:
+                raise pickle.PicklingError("the object is nested too deeply to pickle") from error
+            return b"".join(self._written), self._buffers.copy()
+        finally:
+            self.clear_memo()
+            self.globals_ref.clear()
+            self._written.clear()
+            self._buffers.clear()
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.dtype.hasobject:

@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.msgpack import decode, encode
@@ -50,6 +50,8 @@ class Family:
     crowded: bool = False
     same_program: bool = True
     warned: bool = False
+    packers: list[Any] = field(default_factory=list)
+    """Idle ones, for the object collectives."""
     watches: weakref.WeakSet[Watch] = field(default_factory=weakref.WeakSet)
 
 

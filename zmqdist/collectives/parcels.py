@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from pickle import loads
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from zmqdist.transports.table import Sizes
 NOTHING: Any = object()
 """In place of an object: this rank sends none, or got none."""
 
-_WHOLE, _SIZES, _FAILED = b"W", b"S", b"F"
+# The first byte of a head. Every pickle starts with _WHOLE, and the two below it need more rounds.
+_FAILED, _SIZES, _WHOLE, _NONE = b"F", b"S", b"\x80", b"\xff"
 _SIZE = struct.Struct("<QI")  # the manifest's bytes, and the number of buffers
 _EMPTY = np.empty(0, np.uint8)
 _LONGEST_ERROR = 1000
@@ -32,50 +34,71 @@ def spread(group: ProcessGroup, operation: str, value: Any, keep_own: bool = Tru
 
     A sole sender that needs no copy of its own value may clear `keep_own`.
     """
-    link, rank = group._link, group._rank
+    link = group._link
     link.watch.raise_if_forked()
-    parcels, error = _pack(group, [value])
-    head = _head(link.sizes, parcels, error)
+    parcel, error = None, None
+    try:
+        parcel = _pack(group, value)
+        head = _head(link.sizes, parcel)
+    except Exception as raised:
+        head, error = _FAILED + _text(raised), raised
 
-    def task() -> list[Packed | None]:
-        heads = link.swap_bytes(operation, head)
-        if all(head[:1] == _WHOLE for head in heads):
-            return [Packed(head[1:], []) if head[1:] else None for head in heads]
-        _raise_failures(group, operation, heads, error)
-        own = _parts(parcels[0]) if head[:1] == _SIZES else []
-
-        senders = [source for source, head in enumerate(heads) if head[:1] == _SIZES]
-
-        def move(step: int, outputs: list[Array]) -> None:
-            part = own[step] if step < len(own) else _EMPTY
-            if len(senders) > 1:
-                link.call("all_gather", outputs, part)
-                return
-            (sender,) = senders
-            link.call("broadcast", part if own else outputs[sender], group._names[sender])
-            if own and keep_own:
-                outputs[rank][:] = part
-
-        sizes = [_SIZE.unpack(head[1:]) if head[:1] == _SIZES else (0, 0) for head in heads]
-        moved = _move(sizes, max(count for _, count in sizes), move, None if keep_own else rank)
-        return [
-            Packed(head[1:], []) if head[:1] == _WHOLE and head[1:] else parcel
-            for head, parcel in zip(heads, moved, strict=True)
-        ]
-
-    received = link.turns.run(task)
+    heads, moved = link.turns.run(_spread, group, operation, head, parcel, error, keep_own)
+    if moved is None and keep_own and _NONE not in heads:
+        return list(map(loads, heads))
+    received = moved or heads
     if not keep_own:
-        received[rank] = None
-    return [unpack(*parcel) if parcel else NOTHING for parcel in received]
+        received[group._rank] = _NONE
+    return [_unpack(each) for each in received]
+
+
+def _spread(
+    group: ProcessGroup,
+    operation: str,
+    head: bytes,
+    parcel: Packed | None,
+    error: Exception | None,
+    keep_own: bool,
+) -> tuple[list[Any], list[bytes | Packed] | None]:
+    """Every rank's head and, if those were not all there was, what each has sent."""
+    heads = group._link.swap_bytes(operation, head)
+    if min(heads) >= _WHOLE:
+        return heads, None
+    _raise_failures(group, operation, heads, error)
+    return heads, _spread_rest(group, heads, _parts(parcel) if head[:1] == _SIZES else [], keep_own)
+
+
+def _spread_rest(
+    group: ProcessGroup, heads: list[bytes], own: list[Array], keep_own: bool
+) -> list[bytes | Packed]:
+    link, rank = group._link, group._rank
+    senders = [source for source, head in enumerate(heads) if head[:1] == _SIZES]
+
+    def move(step: int, outputs: list[Array]) -> None:
+        part = own[step] if step < len(own) else _EMPTY
+        if len(senders) > 1:
+            link.call("all_gather", outputs, part)
+            return
+        (sender,) = senders
+        link.call("broadcast", part if own else outputs[sender], group._names[sender])
+        if own and keep_own:
+            outputs[rank][:] = part
+
+    sizes = [_SIZE.unpack(head[1:]) if head[:1] == _SIZES else (0, 0) for head in heads]
+    moved = _move(sizes, max(count for _, count in sizes), move, None if keep_own else rank)
+    return [parcel or head for head, parcel in zip(heads, moved, strict=True)]
 
 
 def route(group: ProcessGroup, operation: str, values: Sequence[Any]) -> list[Any]:
     """Send `values[i]` to rank i; return what each rank sent to this one."""
     link = group._link
     link.watch.raise_if_forked()
-    parcels, error = _pack(group, values)
-    parts = [_parts(parcel) for parcel in parcels]
-    head = _SIZES + b"".join(map(_sizes, parts)) if error is None else _FAILED + _text(error)
+    error = None
+    try:
+        parts = [_parts(_pack(group, value)) for value in values]
+        head = _SIZES + b"".join(map(_sizes, parts))
+    except Exception as raised:
+        head, error = _FAILED + _text(raised), raised
 
     def move(step: int, outputs: list[Array]) -> None:
         link.call("all_to_all", outputs, [p[step] if step < len(p) else _EMPTY for p in parts])
@@ -87,28 +110,36 @@ def route(group: ProcessGroup, operation: str, values: Sequence[Any]) -> list[An
         most = max(count for row in table for _, count in row)
         return _move([row[group._rank] for row in table], most, move, None)
 
-    return [unpack(*parcel) if parcel else NOTHING for parcel in link.turns.run(task)]
+    return [_unpack(parcel or _NONE) for parcel in link.turns.run(task)]
 
 
-def _pack(
-    group: ProcessGroup, values: Sequence[Any]
-) -> tuple[list[Packed | None], Exception | None]:
-    same_program = group._family.same_program
+def _pack(group: ProcessGroup, value: Any) -> Packed | None:
+    if value is NOTHING:
+        return None
+    family = group._family
     try:
-        return [None if v is NOTHING else Packer(same_program).pack(v) for v in values], None
-    except Exception as error:
-        return [None] * len(values), error
+        packer: Packer = family.packers.pop()
+    except IndexError:
+        packer = Packer(family.same_program)
+    try:
+        return packer.pack(value)
+    finally:
+        family.packers.append(packer)
 
 
-def _head(sizes: Sizes, parcels: list[Packed | None], error: Exception | None) -> bytes:
-    (parcel,) = parcels
-    if error is not None:
-        return _FAILED + _text(error)
+def _unpack(parcel: bytes | Packed) -> Any:
+    if type(parcel) is tuple:
+        return unpack(*parcel)
+    return NOTHING if parcel == _NONE else loads(parcel)  # type: ignore[arg-type]
+
+
+def _head(sizes: Sizes, parcel: Packed | None) -> bytes:
     if parcel is None:
-        return _WHOLE
-    if not parcel.buffers and not sizes.zmq_below and len(parcel.stream) < sizes.mailbox:
-        return _WHOLE + parcel.stream
-    return _SIZES + _SIZE.pack(8 * len(parcel.buffers) + len(parcel.stream), len(parcel.buffers))
+        return _NONE
+    stream, buffers = parcel
+    if not buffers and not sizes.zmq_below and len(stream) <= sizes.mailbox:
+        return stream
+    return _SIZES + _SIZE.pack(8 * len(buffers) + len(stream), len(buffers))
 
 
 def _text(error: Exception) -> bytes:
@@ -131,8 +162,9 @@ def _parts(parcel: Packed | None) -> list[Array]:
     """The manifest, which is the buffers' sizes and then the stream; and the buffers."""
     if parcel is None:
         return []
-    lengths = np.array([len(buffer) for buffer in parcel.buffers], "<u8").tobytes()
-    parts = [memoryview(lengths + parcel.stream), *parcel.buffers]
+    stream, buffers = parcel
+    lengths = np.array([len(buffer) for buffer in buffers], "<u8").tobytes()
+    parts = [memoryview(lengths + stream), *buffers]
     return [np.frombuffer(part, np.uint8) for part in parts]
 
 
@@ -155,6 +187,6 @@ def _move(
     for index in range(most_buffers):
         move(1 + index, [own[index] if index < len(own) else _EMPTY for own in buffers])
     return [
-        Packed(manifest[8 * count :].tobytes(), own) if size else None
+        (manifest[8 * count :].tobytes(), own) if size else None
         for manifest, (size, count), own in zip(manifests, sizes, buffers, strict=True)
     ]

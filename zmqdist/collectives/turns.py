@@ -24,26 +24,25 @@ class Turns:
         self._lock = threading.RLock()  # a finalizer may close the group while we hold it
         self._changed = threading.Condition(self._lock)
         self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._drainers = 0
         self._worker: threading.Thread | None = None
 
-    def run(self, task: Callable[[], T]) -> T:
+    def run(self, task: Callable[..., T], *arguments: Any) -> T:
         """On the calling thread, unless earlier work is still under way."""
-        exchange, me = self._exchange, threading.get_ident()
+        exchange = self._exchange
+        if not exchange.owner:
+            try:
+                if exchange.take_turn():
+                    return task(*arguments)
+            finally:
+                if not exchange.end_turn():
+                    self._pass_on()
+        me = threading.get_ident()
         if exchange.runner == me:
             raise DistBackendError("a collective was called from inside another on the same group")
         if exchange.owner == me:
-            return task()
-        try:
-            with self._lock:
-                if not exchange.owner:
-                    exchange.owner = me
-            if exchange.owner != me:
-                return self.submit(task).wait()
-            self._let_direct_call_finish()
-            return task()
-        finally:
-            if exchange.owner == me:
-                self._pass_on()
+            return task(*arguments)
+        return self.submit(lambda: task(*arguments)).wait()
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -54,6 +53,7 @@ class Turns:
             return future
         with self._lock:
             self._queue.append((task, future))
+            self._exchange.contended = True
             if not self._exchange.owner:
                 self._pass_on()
         return future
@@ -64,7 +64,13 @@ class Turns:
         if threading.get_ident() in (exchange.owner, exchange.runner):
             return
         with self._lock:
-            drained = self._changed.wait_for(lambda: not exchange.owner, seconds)
+            self._drainers += 1
+            exchange.contended = True
+            try:
+                drained = self._changed.wait_for(lambda: not exchange.owner, seconds)
+            finally:
+                self._drainers -= 1
+                exchange.contended = bool(self._queue or self._drainers)
             worker = self._worker
             self._changed.notify_all()
         if drained and exchange.closed and worker and worker is not threading.current_thread():
@@ -77,6 +83,7 @@ class Turns:
                 worker.start()
                 self._worker = worker
             self._exchange.owner = (self._worker.ident or 0) if self._queue and self._worker else 0
+            self._exchange.contended = bool(self._queue or self._drainers)
             self._changed.notify_all()
 
     def _work(self) -> None:

@@ -3,8 +3,14 @@
 import functools
 import os
 
-from zmqdist.host.process import pid_namespace
 from zmqdist.units import MIB, to_bytes, variable
+
+
+@functools.cache
+def pid_namespace() -> str:
+    """Equal in two processes if an id means the same process to both."""
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
 def host_id() -> str:

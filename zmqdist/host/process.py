@@ -7,10 +7,11 @@ reports it only once the process's memory has been torn down, which can take lon
 
 from __future__ import annotations
 
-import functools
 import os
 
 import msgspec
+
+from zmqdist.host.machine import pid_namespace
 
 _EXITING_OR_DUMPING_CORE = 0x4 | 0x200  # PF_EXITING | PF_DUMPCORE
 _STATE, _FLAGS, _START_TIME = 0, 6, 19  # fields of /proc/PID/stat, counted after the name
@@ -57,10 +58,3 @@ def _status(pid: int) -> list[bytes]:
             os.close(fd)
     except (FileNotFoundError, ProcessLookupError):
         return []
-
-
-@functools.cache
-def pid_namespace() -> str:
-    """Equal in two processes if an id means the same process to both."""
-    with open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"

@@ -64,8 +64,8 @@ def send_frames(socket: Socket, frames: Frames, flags: int = 0) -> None:
 def receive_frames(socket: Socket, flags: int = 0) -> list[memoryview]:
     """The frames of the next message, writable and not copied."""
     frame = socket.recv(flags, False)
-    frames = [frame.buffer]
+    frames = [memoryview(frame)]
     while frame.more:
         frame = socket.recv(0, False)
-        frames.append(frame.buffer)
+        frames.append(memoryview(frame))
     return frames
