@@ -74,8 +74,12 @@ class Lender:
         if lent is None:
             return None
         view = memoryview(lent.memory)
-        for start, buffer in zip(starts, buffers, strict=True):
-            copy(view[start : start + len(buffer)], buffer, end >= _STREAM_FROM)
+        try:
+            for start, buffer in zip(starts, buffers, strict=True):
+                copy(view[start : start + len(buffer)], buffer, end >= _STREAM_FROM)
+        except BaseException:
+            lent.memory[0] = _FREE
+            raise
         return Loan(lent.segment.name, lengths)
 
     def recall(self, loan: Loan) -> None:

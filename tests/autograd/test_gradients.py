@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.rpc.workers import leftovers, on_workers
-from zmqdist import rpc
+from tests.rpc.workers import leftovers, on_mortal_workers, on_workers, vanish
+from zmqdist import PeerFailedError, rpc
 
 torch = pytest.importorskip("torch")
 
@@ -160,3 +160,48 @@ def test_the_distributed_optimizer_takes_the_steps_of_a_local_one():
             DistributedOptimizer(torch.optim.SGD, rrefs, lr=-1)
 
     on_workers(3, check)
+
+
+def scale_inside(nested):
+    return {"scaled": [(tensor * 3,) for tensor in nested["deep"][0]]}
+
+
+def test_tensors_at_any_depth_arrive_private_by_loan_and_carry_gradients():
+    def check():
+        leaves = [torch.arange(float(n)).requires_grad_() for n in (5, 2**18)]
+        with autograd.context() as context_id:
+            answer = rpc.rpc_sync(1, scale_inside, ({"deep": [leaves]},))
+            assert rpc.current.agent.roster.peers[1].borrower._leases
+            autograd.backward(context_id, [each.square().sum() for (each,) in answer["scaled"]])
+            for leaf in leaves:
+                torch.testing.assert_close(autograd.get_gradients(context_id)[leaf], 18 * leaf)
+        plain = torch.arange(2.0**18).reshape(512, 512)
+        sent = [plain.T, plain.bfloat16(), plain[3:5], plain.long()]
+        echoed = rpc.rpc_sync(1, lambda nested: nested, ({"deep": [sent]},))["deep"][0]
+        torch.testing.assert_close(echoed, sent, rtol=0, atol=0)
+        echoed[0].zero_()
+        assert plain[1, 1] == 513
+        del answer, echoed
+        assert not leftovers([0, 1])
+
+    on_workers(2, check)
+
+
+def open_a_context_and_vanish():
+    with autograd.context():
+        rpc.rpc_sync(3, torch.neg, (weight(0),))
+        vanish()
+
+
+def test_a_context_is_freed_beyond_a_worker_that_dies_and_when_its_creator_dies():
+    def check():
+        with autograd.context():
+            rpc.rpc_sync(1, apply_through, (3, "add", weight(0), weight(1)))
+            with pytest.raises(PeerFailedError):
+                rpc.rpc_sync(1, vanish)
+        assert not leftovers([0, 3])
+        with pytest.raises(PeerFailedError):
+            rpc.rpc_sync(2, open_a_context_and_vanish)
+        assert not leftovers([0, 3])
+
+    on_mortal_workers(4, check)

@@ -212,6 +212,20 @@ def test_nested_calls_do_not_starve_two_handler_threads():
     on_workers(2, check, threads=2)
 
 
+def call_back_from_a_callback(n):
+    return rpc.rpc_async(0, time.sleep, (0.01,)).then(lambda _: rpc.rpc_sync(1, abs, (-n,))).wait()
+
+
+def test_a_call_from_a_handlers_callback_does_not_queue_behind_that_handler():
+    def check():
+        futures = [
+            rpc.rpc_async(1, call_back_from_a_callback, (n,), timeout=20) for n in range(400)
+        ]
+        assert rpc.wait_all(futures) == list(range(400))
+
+    on_workers(2, check)
+
+
 running, most_running = set(), []
 
 
@@ -243,6 +257,32 @@ def test_20000_calls_resolve_exactly_once_though_either_side_stalls():
         current.agent.crew._listen = listen
         rpc.wait_all(chained)
         assert sorted(resolved) == list(range(-19_999, 1))
+
+    on_workers(2, check)
+
+
+unanswered = []
+
+
+@rpc.functions.async_execution
+def park():
+    unanswered.append(rpc.Future())
+    return unanswered[-1]
+
+
+def answer_while_frozen(caller, count):
+    eventually(lambda: len(unanswered) == count)
+    os.kill(caller, signal.SIGSTOP)
+    for future in unanswered:
+        future.set_result(bytes(1000))
+    os.kill(caller, signal.SIGCONT)
+
+
+def test_no_reply_is_dropped_while_the_caller_is_frozen():
+    def check():
+        futures = [rpc.rpc_async(1, park, timeout=15) for _ in range(4000)]
+        rpc.rpc_sync(1, answer_while_frozen, (os.getpid(), len(futures)))
+        assert rpc.wait_all(futures) == [bytes(1000)] * len(futures)
 
     on_workers(2, check)
 

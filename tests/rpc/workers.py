@@ -17,10 +17,16 @@ def on_workers(size, function, *args, threads=16, seconds=100):
     return dist.launch(_worker, size, (function, args, threads), timeout=seconds)[0]
 
 
+def on_mortal_workers(size, function, *args):
+    """The same, but the others may `vanish`."""
+    dist.spawn(lambda _: _worker(function, args, 16), nprocs=size)
+
+
 def _worker(function, args, threads):
     warnings.simplefilter("error")
-    rpc.init_rpc(f"worker{dist.get_rank()}", rpc_backend_options=rpc.RpcBackendOptions(threads))
-    result = function(*args) if dist.get_rank() == 0 else None
+    rank = int(os.environ["RANK"])
+    rpc.init_rpc(f"worker{rank}", rpc_backend_options=rpc.RpcBackendOptions(threads))
+    result = function(*args) if rank == 0 else None
     rpc.shutdown()
     return result
 
@@ -67,3 +73,8 @@ def delay_requests(seed):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def vanish():
+    """As abrupt as `die`, but the launcher lets the job go on."""
+    os._exit(0)

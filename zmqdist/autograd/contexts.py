@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ class Context:
         if due:
             self._close_callees()
 
-    def close(self) -> Future[None]:
+    def close(self) -> Future[None] | None:
         """Free this part, and then those of the workers that it has called.
 
         With calls still open that waits for them, or a late one would make its part again.
@@ -76,41 +76,55 @@ class Context:
             self.sent, self.received, self.gradients = [], {}, {}
             due = not self._open_calls
         del parts
-        return self._close_callees() if due else _all_done([])
+        return self._close_callees() if due else None
 
     def _close_callees(self) -> Future[None]:
-        agent, closings = self.agent, []
         with self.lock:
             callees, self._callees = self._callees, set()
+        done: RpcFuture[None] = RpcFuture()
+
+        def after_callees(all_answered: bool) -> None:
+            if all_answered:
+                done._offer(None, None)
+            else:  # only the one that has died knew whom it had called
+                everybody = range(len(self.agent.roster.peers))
+                self._close_on(everybody, lambda _: done._offer(None, None))
+
+        self._close_on(callees, after_callees)
+        return done
+
+    def _close_on(self, ranks: Iterable[int], then: Callable[[bool], None]) -> None:
+        """`then` learns whether all of them answered."""
+        agent, closings = self.agent, []
         with contextlib.suppress(RuntimeError):  # RPC has been shut down, which frees everything
-            closings = [
-                agent.call_urgently(agent.roster.peers[r], _close, self.id) for r in callees
-            ]
-        return _all_done(closings)
+            closings = [agent.call_urgently(agent.roster.peers[r], _close, self.id) for r in ranks]
+        _when_done(closings, then)
 
 
-def _all_done(futures: list[RpcFuture[Any]]) -> Future[None]:
-    done: RpcFuture[None] = RpcFuture()
-
-    def look(_: object = None) -> None:
-        if all(future.done() for future in futures):
-            done._offer(None, None)
-
-    for future in futures:
-        future.add_done_callback(look)
-    look()
-    return done
+def _when_done(
+    futures: list[RpcFuture[Any]], then: Callable[[bool], None], ok: bool = True
+) -> None:
+    while futures and futures[-1].done():
+        ok &= futures.pop()._error is None
+    if futures:
+        futures[-1].add_done_callback(lambda _: _when_done(futures, then, ok))
+    else:
+        then(ok)
 
 
 def _part_of(id: int) -> Context:
     agent = current.require()
     part: Context = agent.scopes.get(id) or agent.scopes.setdefault(id, Context(agent, id))
+    if agent.roster.peers[part.creator].gone:  # so it will never be left
+        part.closed = True
+        agent.scopes.pop(id, None)
     return part
 
 
 def _close(id: int) -> Later | None:
     part = current.require().scopes.get(id)
-    return Later(part.close()) if part else None
+    closed = part.close() if part else None
+    return Later(closed) if closed else None
 
 
 def _arrive(id: int, crossing: Crossing, data: torch.Tensor, is_parameter: bool) -> torch.Tensor:
@@ -150,7 +164,8 @@ def context() -> Iterator[int]:
     finally:
         current.scope.reset(token)
         closed = part.close()
-    closed._await(agent.seconds_for(-1))
+    if closed:
+        closed._await(agent.seconds_for(-1))
 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""One worker's end of RPC: makes calls, takes in what arrives, and watches the other workers."""
+"""One worker's end of RPC: makes calls, and takes in what arrives."""
 
 from __future__ import annotations
 
@@ -8,21 +8,22 @@ import math
 import pickle
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from zmqdist.host import folder
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.rpc import crew, current, failures, messages
 from zmqdist.rpc.calls import Call, Calls
 from zmqdist.rpc.forks import Forks
 from zmqdist.rpc.future import Future
-from zmqdist.rpc.messages import Arrival, Head
+from zmqdist.rpc.messages import Arrival, Head, decode_head
 from zmqdist.rpc.options import RpcBackendOptions
 from zmqdist.rpc.quiet import Quiet
 from zmqdist.rpc.references import Id, References, Ticket
 from zmqdist.rpc.rref import RRef
 from zmqdist.rpc.serving import Request
+from zmqdist.rpc.upkeep import Upkeep
 from zmqdist.rpc.workers import Peer, Roster
 from zmqdist.store.rendezvous import Place
 from zmqdist.units import Timeout, to_seconds
@@ -30,7 +31,6 @@ from zmqdist.wire import endpoint as endpoints
 from zmqdist.wire.requester import DisconnectedError, Resume
 from zmqdist.wire.switchboard import Switchboard
 
-_TRIM_SECONDS = 1.0
 _PARTING_SECONDS = 0.2  # for handlers that are still running when the agent closes
 
 Function = Callable[..., Any]
@@ -50,14 +50,14 @@ class Agent:
             raise
         self.references = References(place.rank)
         self.calls, self.forks, self.quiet = Calls(), Forks(self), Quiet(self)
-        self.crew = crew.Crew(options.num_worker_threads, self._listen, self.switchboard.wake)
+        self.crew = crew.Crew(
+            options.num_worker_threads, Upkeep(self).listen, self.switchboard.wake
+        )
         self.scopes: dict[int, Any] = {}
         """Autograd's contexts on this worker, by id."""
         self.stepping = threading.Lock()
         """Held by an optimizer's step, since several optimizers may share parameters."""
         self._default_seconds = to_seconds(options.rpc_timeout)
-        self._tick = 0.02 + 0.0005 * place.size
-        self._tick_at = self._trim_at = 0.0
         self._refusal: Callable[[], Exception] | None = None
         self.close = Closer(self, Stage.GROUPS, self._close, self._disown)
 
@@ -81,9 +81,11 @@ class Agent:
     ) -> Future[Any]:
         return self._post(*self._prepare(to, function, args, kwargs, seconds, crew.depth()))
 
-    def call_urgently(self, to: Peer, function: Function, *args: Any) -> Future[Any]:
-        """For the agents' own business: outside any scope, with no timeout, unseen by shutdown."""
-        return self._post(*self._prepare(to, function, args, {}, math.inf, crew.URGENT, own=True))
+    def call_urgently(
+        self, to: Peer, function: Function, *args: Any, seconds: float = math.inf
+    ) -> Future[Any]:
+        """For the agents' own business: outside any scope, and unseen by shutdown."""
+        return self._post(*self._prepare(to, function, args, {}, seconds, crew.URGENT, own=True))
 
     def create(
         self, to: Peer, function: Function, args: Args, kwargs: Kwargs, seconds: float
@@ -110,20 +112,27 @@ class Agent:
             return self._post(call, head, frames, listings).wait()
 
         def check() -> None:
-            self._check_reachable(call)
-            if time.monotonic() >= call.deadline:
-                raise call.timeout()
+            if error := self._obstacle(call):
+                raise error
+            if to.has_ended():  # sooner than `gone`; the requester still looks for a last reply
+                raise DisconnectedError
 
-        self.calls.add(call)
         try:
+            self.calls.add(call)
             with crew.blocking():
                 body = to.requester.request(frames, check, functools.partial(self._give_up, call))
         except DisconnectedError:
             raise to.failure(str(call)) from None
+        except BaseException as error:
+            if not call.overdue:  # so nobody is waiting for the reply
+                if isinstance(error, Exception):  # no socket could be had
+                    self.take_back(head, to)
+                self.calls.end_if_open(call)
+            raise
         try:
-            return self._result(self._receive(body))
+            return self._result(self._receive(decode_head(body[0]), body))
         finally:
-            self._end(call)
+            self.calls.end_if_open(call)
 
     def take_back(self, head: Head, to: Peer) -> None:
         """Undo what was set aside for a message that did not leave."""
@@ -176,47 +185,56 @@ class Agent:
 
     def _send(self, call: Call, head: Head, frames: list[Any]) -> None:
         """Blocks while the callee is too far behind: back-pressure, rather than a lost message."""
-        to = call.to
+        to, refused = call.to, False
         try:
             while to.gone or not self.switchboard.request(to.endpoint, call.label, frames):
-                self._check_reachable(call)
-                if time.monotonic() >= call.deadline:
-                    raise call.timeout()
+                refused = True
+                if obstacle := self._obstacle(call):
+                    raise obstacle
                 with crew.blocking():
                     time.sleep(0.001)
-            if to.gone or self._refusal:  # since a moment ago, so nobody else will fail this call
-                self._check_reachable(call)
-        except BaseException as error:
+                refused = False
+        except Exception as error:
             self.take_back(head, to)
-            self._end(call, error)
-            if not isinstance(error, Exception):
-                raise
+            self.calls.end_if_open(call, error.with_traceback(None))  # which holds the arguments
+        except BaseException:
+            self.calls.time_out(call)
+            if refused:  # otherwise it may have left, and its loan may be in use
+                self.take_back(head, to)
+                self.calls.end_if_open(call)
+            raise
+        else:
+            if to.gone or self._refusal:  # since a moment ago, so nobody else will fail this call
+                self.calls.end_if_open(call, self._obstacle(call))
 
-    def _check_reachable(self, call: Call) -> None:
+    def _obstacle(self, call: Call) -> Exception | None:
+        """Why the call cannot go on waiting, if it cannot."""
         if self._refusal:
-            raise self._refusal()
+            return self._refusal()
         if call.to.gone:
-            raise call.to.failure(str(call))
-
-    def _end(self, call: Call, error: BaseException | None = None) -> None:
-        if self.calls.take(call.label):
-            self.calls.end(call, None, error)
+            return call.to.failure(str(call))
+        return call.timeout() if time.monotonic() >= call.deadline else None
 
     def _give_up(self, call: Call, resume: Resume) -> None:
         """The caller has stopped waiting, but the reply may still bring a loan or RRefs."""
 
-        def discard_reply() -> None:
-            with contextlib.suppress(RuntimeError, DisconnectedError):
-                self._receive(resume(lambda: self._check_reachable(call)))
-            self._end(call)
+        def check() -> None:
+            if self._refusal or call.to.gone:
+                raise DisconnectedError
 
+        def discard_reply() -> None:
+            with contextlib.suppress(Exception):  # there is nobody left to tell
+                body = resume(check)
+                self._receive(decode_head(body[0]), body)
+            self.calls.end_if_open(call)
+
+        call.overdue = True
         self.calls.time_out(call)
         threading.Thread(target=discard_reply, name="zmqdist-rpc-late", daemon=True).start()
 
     # Taking in what arrives
 
-    def _receive(self, body: list[memoryview]) -> Arrival:
-        head = messages.decode_head(body[0])
+    def _receive(self, head: Head, body: list[memoryview]) -> Arrival:
         rrefs = [RRef._admit(self, ticket) for ticket in head.tickets]
         return Arrival(head, body[1:], rrefs, self.roster.peers[head.sender])
 
@@ -226,76 +244,36 @@ class Agent:
         return reply.unpack()
 
     def _on_request(self, envelope: list[memoryview], body: list[memoryview]) -> None:
-        arrival = self._receive(body)
-        self.crew.add(Request(self, envelope, arrival), arrival.head.depth)
+        head = decode_head(body[0])
+        if head.tickets and self.roster.peers[head.sender].gone:
+            return  # its sender's RRefs went with it, so their objects may have been freed
+        self.crew.add(Request(self, envelope, self._receive(head, body)), head.depth)
 
     def _on_reply(self, envelope: list[memoryview], body: list[memoryview]) -> None:
-        reply = self._receive(body)
-        if call := self.calls.take(bytes(envelope[0])):
-            self.crew.add(functools.partial(self._complete, call, reply))
+        reply = self._receive(decode_head(body[0]), body)
+        self.crew.add(functools.partial(self._complete, bytes(envelope[0]), reply))
 
-    def _complete(self, call: Call, reply: Arrival) -> None:
+    def _complete(self, label: bytes, reply: Arrival) -> None:
+        """The call stays open until now, so that `close` finds it if this job never runs."""
+        call = self.calls.take(label)
+        if call is None:
+            return
         try:
             value = reply.unpack()
-        except Exception as error:
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the loan and the RRefs
             self.calls.end(call, None, error)
         else:
             failed = reply.head.failed
             self.calls.end(call, *((None, failures.rebuild(value)) if failed else (value, None)))
 
-    # Keeping house, on whichever thread is listening
-
-    def _listen(self, wait: bool, take_requests: bool) -> None:
-        now = time.monotonic()
-        if now >= self._tick_at:
-            self._tick_at = now + self._tick
-            wait = False
-            self._keep_house(now)
-        self.switchboard.listen(self._tick_at - now if wait else 0, take_requests)
-
-    def _keep_house(self, now: float) -> None:
-        """Whatever may run a user's callback or finalizer becomes a job."""
-        for peer in self.roster.peers:
-            if peer.suspect and not peer.gone:  # a tick later, so that its last replies are read
-                peer.gone = True
-                self.crew.add(functools.partial(self._forget, peer))
-            elif not peer.gone and peer is not self.roster.me:
-                peer.suspect = peer.has_ended()
-        for call in self.calls.overdue(now):
-            self.crew.add(functools.partial(self.calls.time_out, call))
-        if self.forks.has_work(now):
-            self.crew.add(self.forks.work)
-        if self.quiet.has_questions():
-            self.crew.add(self.quiet.answer)
-        if now >= self._trim_at:
-            self._trim_at = now + _TRIM_SECONDS
-            for peer in self.roster.peers:
-                peer.lender.trim()
-                peer.borrower.trim()
-
-    def _forget(self, peer: Peer) -> None:
-        for call in self.calls.take_all(
-            peer
-        ):  # one job each, since a callback may wait for another
-            self.crew.add(functools.partial(self.calls.end, call, None, peer.failure(str(call))))
-        self.crew.add(functools.partial(self._clear_up_after, peer))
-        self.switchboard.wake()
-
-    def _clear_up_after(self, peer: Peer) -> None:
-        peer.close()
-        self.forks.forget(peer)
-        for id, scope in list(self.scopes.items()):
-            if scope.creator == peer.rank:
-                scope.closed = True
-                self.scopes.pop(id, None)
-        folder.sweep()
+    # Ending
 
     def _close(self) -> None:
         self._refusal = current.not_initialized
         self.crew.stop(_PARTING_SECONDS)
         self.switchboard.close()
-        for call in self.calls.take_all():
-            self.calls.end(call, None, RuntimeError(f"{call} was cut short by shutdown"))
+        self.calls.cut_short()
         self.references.close(current.not_initialized())
         self.scopes.clear()
         for peer in self.roster.peers:

@@ -73,20 +73,22 @@ def shutdown(graceful: bool = True, timeout: Timeout = 0) -> None:
     """Stop this worker. If `graceful`, first keep serving until every worker has called this and
     no call is under way anywhere. Workers that have died are not waited for."""
     agent, seconds = current.require(), to_seconds(timeout)
+    if graceful:
+        refuse_in_handler()
     try:
         if graceful:
-            drain(agent, seconds)
+            agent.quiet.wait(seconds)
     finally:
         agent.close()
-        current.agent = None
+        if current.agent is agent:  # a forked child's, or one that another thread is closing
+            current.agent = None
 
 
-def drain(agent: Agent, seconds: float) -> None:
+def refuse_in_handler() -> None:
     if crew.is_serving():
         raise RuntimeError(
             "a handler cannot wait for the job to be quiet, since it is a call itself"
         )
-    agent.quiet.wait(seconds)
 
 
 def rpc_sync(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
@@ -77,13 +78,26 @@ class Calls:
         with self._lock:
             return self._open.pop(label, None)
 
-    def take_all(self, to: Peer | None = None) -> list[Call]:
+    def open_to(self, to: Peer | None = None) -> list[Call]:
         """The asynchronous ones; a blocking call looks after itself."""
         with self._lock:
-            calls = [c for c in self._open.values() if c.future and to in (None, c.to)]
-            for call in calls:
-                del self._open[call.label]
-            return calls
+            return [c for c in self._open.values() if c.future and to in (None, c.to)]
+
+    def end_if_open(self, call: Call, error: BaseException | None = None) -> None:
+        if self.take(call.label):
+            self.end(call, None, error)
+
+    def cut_short(self) -> None:
+        """Fail them all before any callback runs, since a callback may wait for another."""
+        callbacks = []
+        for call in self.open_to():
+            if future := call.future:
+                error = RuntimeError(f"{call} was cut short by shutdown")
+                with contextlib.suppress(RuntimeError):  # it has timed out
+                    callbacks.append((future, future._settle(None, error)))
+            self.end_if_open(call)
+        for future, steps in callbacks:
+            future._take(steps)
 
     def end(self, call: Call, value: Any = None, error: BaseException | None = None) -> None:
         future, call.future, call.keeps = call.future, None, []

@@ -13,6 +13,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 URGENT = -1
 """The depth of replies and of the agent's own calls, which never wait for a place."""
@@ -24,6 +25,7 @@ _MOST_STARTED = 128  # at each depth, blocked ones included; deeper calls can al
 _MOST_QUEUED = 4096  # beyond this, requests are left with their senders
 _LISTEN_EVERY = 64  # jobs
 _log = logging.getLogger(__name__)
+_depth = ContextVar("zmqdist.rpc.depth", default=0)  # so that a handler's callbacks inherit it
 
 Job = Callable[[], object]
 
@@ -44,10 +46,8 @@ class _Member(threading.Thread):
             del self.crew
 
 
-def depth() -> int:
-    """How many calls deep a call from this thread is: 0 unless a handler makes it."""
-    thread = threading.current_thread()
-    return thread.depth + 1 if isinstance(thread, _Member) else 0
+depth = _depth.get
+"""How many calls deep a call from here is: 0 unless a handler makes it."""
 
 
 def is_serving() -> bool:
@@ -110,8 +110,10 @@ class Crew:
             member.join(max(0, deadline - time.monotonic()))
         while (leader := self._leader) and not self._leader_is_busy and leader.is_alive():
             leader.join(0.01)
-        self._urgent.clear()
-        self._queues.clear()
+        with self._lock:  # the jobs go after it, since their finalizers may be the user's
+            dropped = self._urgent, self._queues
+            self._urgent, self._queues = deque(), {}
+        del dropped
 
     def _hire(self) -> None:
         member = _Member(self)
@@ -160,11 +162,13 @@ class Crew:
                     return
             try:
                 if job:
+                    if depth() != me.depth + 1:
+                        _depth.set(me.depth + 1)
                     job()
                 else:
                     room = self._blocked > 0 or self.unfinished < _MOST_QUEUED
                     self._listen(not overdue, room)
-            except Exception:
+            except BaseException:
                 _log.exception("an RPC thread met an error of its own")
             since_listening = since_listening + 1 if job else 0
             if job:
@@ -201,6 +205,8 @@ class Crew:
             if me.depth != URGENT:
                 self._running -= 1
                 self._started[me.depth] -= 1
+                if me.depth and not self._started[me.depth]:  # a chain of calls may never end
+                    del self._started[me.depth]
                 self.unfinished -= 1
                 self.finished += 1
             if self._leader is me:

@@ -53,6 +53,11 @@ def rebuild(failure: Failure) -> Exception:
     return RuntimeError(f"{failure.kind}: {failure.message}{failure.origin}")
 
 
+def duplicate(error: BaseException) -> Exception:
+    """To raise in place of a stored error, whose traceback would keep the raiser's locals."""
+    return rebuild(describe(error, "", True)._replace(origin=""))
+
+
 def _message(error: BaseException) -> str:
     try:
         return str(error)

@@ -35,7 +35,9 @@ def rpc(
 
 def sync_rpc() -> None:
     """Wait until every worker has called this and no call is under way anywhere."""
-    api.drain(current.require(), math.inf)
+    agent = current.require()
+    api.refuse_in_handler()
+    agent.quiet.wait(math.inf)
 
 
 def join_rpc() -> None:

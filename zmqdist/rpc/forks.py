@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
@@ -48,11 +49,15 @@ class Forks:
         self._doubtful += [(due, *each) for each in self._agent.references.forget(worker.rank)]
 
     def has_work(self, now: float) -> bool:
-        return bool(
-            self._agent.references.dropped or (self._doubtful and self._doubtful[0][0] <= now)
-        )
+        dropped = self._agent.references.dropped
+        return bool(dropped) or any(due <= now for due, _, _ in self._doubtful[:1])
 
     def work(self) -> None:
+        with contextlib.suppress(RuntimeError):  # RPC has been shut down, which frees everything
+            self._tell_owners()
+            self._ask_holders()
+
+    def _tell_owners(self) -> None:
         agent, references = self._agent, self._agent.references
         by_owner: defaultdict[int, list[tuple[Id, Id | None]]] = defaultdict(list)
         for ticket in _drain(references.dropped.popleft):
@@ -61,6 +66,8 @@ class Forks:
         for owner, forks in by_owner.items():
             agent.call_urgently(agent.roster.peers[owner], _drop, forks)
 
+    def _ask_holders(self) -> None:
+        agent = self._agent
         for due, ticket, holder in _drain(lambda: self._doubtful.pop(0)):
             if due > time.monotonic():
                 self._doubtful.insert(0, (due, ticket, holder))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from zmqdist.errors import DistTimeoutError
-from zmqdist.rpc import current
+from zmqdist.rpc import current, failures
 from zmqdist.rpc.functions import Later, run
 from zmqdist.rpc.future import Future
 from zmqdist.rpc.references import Entry, Id, Ticket
@@ -119,13 +118,13 @@ class RRef(Generic[T]):
             problem = f"{self!r} was not made within {seconds:g} s"
             raise DistTimeoutError(problem, [self._owner.rank])
         if (failure := self._entry.value._error) is not None:
-            raise failure.with_traceback(None) from None
+            raise failures.duplicate(failure)
         value: T = self._entry.value.value()
         return value
 
     def _raise_if_never_made(self) -> None:
-        if self._creation and self._creation._error:
-            raise copy.copy(self._creation._error)
+        if self._creation and self._creation._error is not None:
+            raise failures.duplicate(self._creation._error)
 
 
 def _fetch(rref: RRef[Any]) -> Later:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 from typing import TYPE_CHECKING, Any
 
+from zmqdist.futures import Future
 from zmqdist.rpc import current, failures, messages
 from zmqdist.rpc.functions import Later, run
 from zmqdist.rpc.messages import Arrival, Head
@@ -25,7 +26,8 @@ class Request:
     def __call__(self) -> None:
         token = None
         try:
-            if self._arrival.head.scope:
+            # A sender that has gone would never close the scope.
+            if self._arrival.head.scope and not self._arrival.sender.gone:
                 self._scope = pickle.loads(self._arrival.head.scope)
                 token = current.scope.set(self._scope)
             result = run(*self._arrival.unpack())
@@ -41,6 +43,9 @@ class Request:
                 current.scope.reset(token)
 
     def _finish_with(self, future: Any) -> None:
+        if isinstance(future, Future):  # raising its error would tie this request to it
+            self._finish(future._value, future._error)
+            return
         try:
             result = future.result() if hasattr(future, "result") else future.value()
         except BaseException as error:
@@ -52,12 +57,15 @@ class Request:
         if self._entry:  # the value stays here, and the creator only learns that it has been made
             entry, self._entry = self._entry, None
             # A copy, because the original's traceback would keep the arguments for as long.
-            entry.value._offer(result, error and failures.rebuild(self._describe(error)))
+            entry.value._offer(result, None if error is None else self._copy(error))
             result = error = None
         try:
             self._answer(result if error is None else self._describe(error), error is not None)
         except Exception as unpicklable:
             self._answer(self._describe(unpicklable), failed=True)
+
+    def _copy(self, error: BaseException) -> Exception:
+        return failures.rebuild(self._describe(error))
 
     def _describe(self, error: BaseException) -> failures.Failure:
         same_program = self._arrival.sender.main_names is not None

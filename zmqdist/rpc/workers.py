@@ -63,7 +63,7 @@ class Peer:
         """What its `__main__` had defined when it started RPC; None if that is another program."""
         self.requester = Requester(card.endpoint)
         self.lender, self.borrower = Lender(), Borrower()
-        self.suspect = self.gone = False
+        self.gone = False
         self._process = process
 
     def __str__(self) -> str:

@@ -3,8 +3,11 @@
 Any thread may send. One at a time listens, on the sockets' descriptors and without their locks.
 Those descriptors signal only changes, and a send may swallow the signal. So a sender looks for
 input afterwards, and wakes the listener if there is some.
+
+A body's last frame is never empty. An empty one ends a message that Ctrl-C has torn.
 """
 
+import contextlib
 import os
 import select
 import threading
@@ -12,9 +15,18 @@ from collections.abc import Callable
 
 import zmq
 
-from zmqdist.wire.endpoint import check_owner
-from zmqdist.wire.router import Router
-from zmqdist.wire.sockets import DONT_WAIT, Frames, Socket, new_socket, receive_frames, send_frames
+from zmqdist.errors import DistNetworkError
+from zmqdist.wire.endpoint import PathGuard, check_owner, ipc_path
+from zmqdist.wire.sockets import (
+    DONT_WAIT,
+    FLUSH_MS,
+    Context,
+    Frames,
+    Socket,
+    new_socket,
+    receive_frames,
+    send_frames,
+)
 
 _BACKLOG = 1000  # requests in flight on a connection, beyond which a sender is refused
 _BATCH = 256
@@ -38,10 +50,10 @@ class _Port:
 
 class Switchboard:
     def __init__(self, endpoint: str, on_request: Handler, on_reply: Handler) -> None:
-        self._router = Router(endpoint, backlog=_BACKLOG)
-        self._router._socket.sndhwm = 0  # replies are bounded by the requests that were let in
+        """`endpoint` is an ipc one."""
+        self._guard, self._context = PathGuard(ipc_path(endpoint) or ""), Context()
         self._on_reply = on_reply
-        self._inbound = _Port(self._router._socket, on_request)
+        self._inbound = _Port(self._bind(endpoint), on_request)
         self._outbound: dict[str, _Port] = {}
         self._by_fd = {self._inbound.fd: self._inbound}
         self._unread = {self._inbound}
@@ -91,17 +103,32 @@ class Switchboard:
         for port in self._by_fd.values():
             with port.lock:
                 port.open = False
-                if port is not self._inbound:
-                    port.socket.close()
-        self._router.close()
+                port.socket.close(linger=FLUSH_MS if port is self._inbound else 0)
+        self._context.term()
+        self._guard.release()
         self._poller.close()
         self._alarm.close()
+
+    def _bind(self, endpoint: str) -> Socket:
+        """Connections get the options as they were at `bind`, whatever is set later."""
+        socket = new_socket(zmq.ROUTER, endpoint, self._context)
+        socket.router_mandatory, socket.backlog = True, 1024
+        socket.sndhwm, socket.rcvhwm = 0, _BACKLOG  # a reply is never refused
+        try:
+            socket.bind(endpoint)
+        except zmq.ZMQError as error:
+            socket.close()
+            self._context.term()
+            self._guard.release()
+            raise DistNetworkError(f"cannot listen on {endpoint}: {error.strerror}") from None
+        os.chmod(ipc_path(endpoint) or "", 0o600)
+        return socket
 
     def _connect(self, endpoint: str) -> _Port | None:
         with self._lock:
             if endpoint not in self._outbound and not self._closed:
                 check_owner(endpoint)
-                socket = new_socket(zmq.DEALER, endpoint, self._router.context)
+                socket = new_socket(zmq.DEALER, endpoint, self._context)
                 socket.sndhwm, socket.rcvhwm = _BACKLOG, 0
                 socket.connect(endpoint)
                 port = _Port(socket, self._on_reply)
@@ -119,6 +146,11 @@ class Switchboard:
                 if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
                     raise
                 sent = False
+            except BaseException:  # or the next message would be taken for the rest of this one
+                with contextlib.suppress(zmq.ZMQError):
+                    send_frames(port.socket, [b""], DONT_WAIT)
+                self._unread.add(port)
+                raise
             missed = port not in self._unread and port.has_input()
         if missed:
             self._unread.add(port)
@@ -135,4 +167,5 @@ class Switchboard:
                 messages.append(receive_frames(port.socket))
         for frames in messages:
             body_at = next((i for i, frame in enumerate(frames, 1) if not frame), len(frames))
-            port.handler(frames[:body_at], frames[body_at:])
+            if frames[-1]:
+                port.handler(frames[:body_at], frames[body_at:])
