@@ -116,6 +116,9 @@ class Exchange:
         """Leave up to 504 bytes for the others to read once this rank has left or died."""
 
     def read_note(self, rank: int, /) -> bytes: ...
+    def waits(self) -> list[float]:
+        """Seconds waited for each rank since this was last called. The first call starts that."""
+
     def carried(self) -> tuple[tuple[int, int], ...]:
         """Calls and bytes by courier, mailbox and segment."""
 

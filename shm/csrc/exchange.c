@@ -148,6 +148,20 @@ static PyObject *exchange_end_turn(exchange *self, PyObject *Py_UNUSED(none))
     Py_RETURN_TRUE;
 }
 
+static PyObject *exchange_waits(exchange *self, PyObject *Py_UNUSED(none))
+{
+    self->board.waited_ns = self->waited_ns;
+    PyObject *list = PyList_New(self->board.size);
+    for (int i = 0; list && i < self->board.size; i++) {
+        PyObject *seconds = PyFloat_FromDouble(self->waited_ns[i] * 1e-9);
+        self->waited_ns[i] = 0;
+        PyList_SET_ITEM(list, i, seconds);
+        if (!seconds)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
 static PyObject *exchange_carried(exchange *self, PyObject *Py_UNUSED(none))
 {
 #define ROW(transport) self->carried[transport].calls, self->carried[transport].bytes
@@ -170,6 +184,7 @@ static PyMethodDef methods[] = {
     {"release", METHOD(exchange_release), METH_NOARGS, NULL},
     {"take_turn", METHOD(exchange_take_turn), METH_NOARGS, NULL},
     {"end_turn", METHOD(exchange_end_turn), METH_NOARGS, NULL},
+    {"waits", METHOD(exchange_waits), METH_NOARGS, NULL},
     {"carried", METHOD(exchange_carried), METH_NOARGS, NULL},
     {0},
 };

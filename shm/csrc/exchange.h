@@ -10,6 +10,7 @@ typedef struct {
     board board;
     tuning tuning;
     long names[MAX_RANKS];
+    int64_t waited_ns[MAX_RANKS];
     bool crowded;
 
     /* Only touched with the GIL held. */

@@ -36,6 +36,7 @@ board board_at(char *memory, int rank, int size, size_t mailbox_bytes, size_t sl
 
 typedef struct {
     const board *board;
+    int last_missed;
     int next; /* every rank below this one has arrived */
 } roll_call;
 
@@ -45,6 +46,8 @@ static bool all_have_arrived(void *subject)
     const board *b = call->board;
     while (call->next < b->size && (call->next == b->rank || has_arrived(b, call->next)))
         call->next++;
+    if (call->next < b->size)
+        call->last_missed = call->next;
     return call->next == b->size;
 }
 
@@ -53,8 +56,12 @@ bool round_run(board *b, waiter *waiter)
     header *mine = header_of(b, b->rank, ++b->round);
     atomic_store_explicit(&mine->round, b->round, memory_order_release); /* [round] */
 
-    roll_call call = {b, 0};
-    if (!wait_until(all_have_arrived, &call, b->bell, waiter))
+    roll_call call = {b, -1, 0};
+    int64_t start = b->waited_ns ? clock_ns() : 0;
+    bool complete = wait_until(all_have_arrived, &call, b->bell, waiter);
+    if (b->waited_ns && call.last_missed >= 0)
+        b->waited_ns[call.last_missed] += clock_ns() - start;
+    if (!complete)
         return false;
     /* Ringing on arrival would wake sleepers for nothing. The last rank to arrive never sleeps,
      * so it gets here at once. */

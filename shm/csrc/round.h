@@ -18,6 +18,7 @@ typedef struct {
     seat *seats;
     char *mailboxes, *slots;
     handover handover;
+    int64_t *waited_ns; /* for each rank, the time spent in rounds that it came last to; or NULL */
 } board;
 
 size_t board_bytes(int size, size_t mailbox_bytes, size_t slot_bytes);

@@ -25,6 +25,7 @@ from zmqdist.host import folder
 from zmqdist.host.machine import host_id, usable_cores
 from zmqdist.host.process import Process
 from zmqdist.host.program import program_id
+from zmqdist.host.variables import misspellings
 from zmqdist.store.base import Store
 from zmqdist.store.meeting import Card, Meeting
 from zmqdist.store.prefix import PrefixStore
@@ -68,6 +69,8 @@ def form(
     """`names` are the members' global ranks. Returns once all of them have attached."""
     if place.size > shm.MAX_RANKS and not (spans_hosts() or variable("ZMQDIST_HOST_ID")):
         raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks on a host, not {place.size}")
+    for sentence in () if family.token else misspellings():
+        warnings.warn(sentence, stacklevel=5)
     expected = [family.processes[member] for member in names if member in family.processes]
     settings = {"zmqdist's version": __version__, "shm_threshold": f"{options.threshold} B"}
     facts = _Facts(host_id(), usable_cores(), program_id(), folder.path())
@@ -123,7 +126,8 @@ def _attach(
                 f"group {name!r}", place.rank, names, processes, options.seconds, family.watches
             )
             courier = _courier(place.rank, cards) if offer.sizes.zmq_below else None
-            link = Link(mapped, watch, courier, options._first_round)
+            parts = mapped, watch, courier, options._first_round
+            link = _traced(*parts) if variable("ZMQDIST_TRACE") else Link(*parts)
             on_failure.callback(link.close)
             meeting.all_gather(b"attached")
         finally:
@@ -134,6 +138,15 @@ def _attach(
         on_failure.pop_all()
     _log.debug("rank %d of %d joined group %r with %r", place.rank, place.size, name, offer.sizes)
     return link
+
+
+def _traced(*parts: Any) -> Link:
+    from zmqdist import trace
+    from zmqdist.collectives.tracing import TracedLink
+
+    opened = trace.current()
+    assert opened
+    return TracedLink(opened, *parts)
 
 
 def _require_torch(meeting: Meeting, names: tuple[int, ...]) -> None:

@@ -93,7 +93,7 @@ class ProcessGroup:
         self._family = family or Family(place.store)
         self._link = form(place, names, name, topic, options, self._family)
         self._exchange = self._rings = DECLINING
-        if isinstance(self._link, Link):
+        if type(self._link) is Link:  # neither traced nor spanning hosts
             self._exchange, self._rings = self._link.exchange, self._link.post.rings
         self._closer = Closer(self, Stage.GROUPS, self._link.close, self._link.watch.disown)
 

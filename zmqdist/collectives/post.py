@@ -26,6 +26,7 @@ _JOIN_SECONDS = 0.5  # the helper may be inside somebody's callback
 class Post:
     def __init__(self, streams: Streams, watch: Watch) -> None:
         self.rings = streams.rings
+        self.on_start: Callable[[Transfer], None] | None = None
         self._watch = watch
         self._matcher = Matcher(streams, tuple(watch.names), watch.title)
         self._lock = threading.RLock()
@@ -99,6 +100,8 @@ class Post:
         return self._watch.timeout(self.what(transfer), seconds, self.peers(transfer))
 
     def _add(self, transfer: Transfer) -> None:
+        if self.on_start:
+            self.on_start(transfer)
         with self._lock:
             self.rings.idle = False
             if transfer.operation == "send":

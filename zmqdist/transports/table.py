@@ -44,6 +44,9 @@ class Sizes(msgspec.Struct, frozen=True):
     wide_ring: int
     """For each pair of ranks that has sent more than fits there: `send`'s segment."""
 
+    def transport_for(self, piece: int, mailbox: int) -> str:
+        return TRANSPORTS[0 if piece < self.zmq_below else 1 if piece <= mailbox else 2]
+
     @property
     def inline(self) -> int:
         return min(self.mailbox, self.ring // 4)

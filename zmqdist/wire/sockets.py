@@ -63,7 +63,7 @@ def send_frames(socket: Socket, frames: Frames, flags: int = 0) -> None:
 
 def receive_frames(socket: Socket, flags: int = 0) -> list[memoryview]:
     """The frames of the next message, writable and not copied."""
-    frame = socket.recv(flags, False)
+    frame: Any = socket.recv(flags, False)
     frames = [memoryview(frame)]
     while frame.more:
         frame = socket.recv(0, False)

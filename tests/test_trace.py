@@ -1,0 +1,94 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import zmqdist as dist
+
+SCRIPT = """
+import os, signal, sys, time, numpy, zmqdist as dist
+dist.init_process_group()
+rank, odd = dist.get_rank(), dist.new_group([0, 2], group_desc='a "quoted" \\n], "summary": name')
+for size in (4, 100_000):
+    time.sleep(0.4 * (rank == 2))
+    dist.all_reduce(numpy.ones(size, "uint8"))
+if rank != 1:
+    dist.barrier(odd)
+    dist.recv(numpy.ones(3), 2) if rank == 0 else dist.send(numpy.ones(3), 0)
+dist.rpc.init_rpc(f"w{rank}")
+dist.rpc.rpc_sync(1, len, (numpy.ones(2**20, "uint8"),))
+dist.rpc.shutdown()
+if sys.argv[1:] and rank == 1:
+    os.kill(os.getpid(), signal.SIGKILL)
+dist.barrier()
+"""
+
+
+def traced(tmp_path, *arguments, trace="the trace.json"):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "zmqdist", "run", "-n", "3", "--trace", trace, "script.py"]
+    return subprocess.run([*command, *arguments], cwd=tmp_path, capture_output=True, text=True)
+
+
+def events_of(path, rank, name):
+    events = json.loads(path.read_text())["traceEvents"]
+    return [e["args"] for e in events if (e.get("pid"), e["name"]) == (rank, name) and "args" in e]
+
+
+def test_one_file_shows_sizes_transports_waits_and_the_straggler(tmp_path):
+    path = tmp_path / "the trace.json"
+    for _ in range(2):  # the second job starts the file afresh
+        done = traced(tmp_path)
+    assert done.returncode == 0 and "straggler is rank 2" in done.stderr
+    assert json.loads(path.read_text())["summary"]["straggler"] == 2
+    for rank in range(3):
+        calls = events_of(path, rank, "all_reduce")
+        assert [(c["bytes"], c["transport"]) for c in calls] == [
+            (4, "mailbox"),
+            (100_000, "segment"),
+        ]
+        assert rank == 2 or all(call["waited_us"]["rank 2"] > 100_000 for call in calls)
+        (call,) = events_of(path, rank, "rpc len")
+        assert (
+            call["transport"] == "segment"
+            and call["bytes"] > 2**20
+            and "rank 1" in call["waited_us"]
+        )
+    (received,) = events_of(path, 0, "recv")
+    assert (received["bytes"], list(received["waited_us"])) == (24, ["rank 2"])
+    assert "quoted" in events_of(path, 0, "barrier")[0]["group"]
+
+
+def test_the_survivors_of_a_crash_keep_what_they_saw(tmp_path):
+    assert traced(tmp_path, "crash").returncode == 128 + 9
+    for rank in (0, 2):
+        assert len(events_of(tmp_path / "the trace.json", rank, "all_reduce")) == 2
+        last = events_of(tmp_path / "the trace.json", rank, "barrier")[-1]
+        assert "PeerFailedError" in last["error"] and "rank 1" in last["error"]
+
+
+@pytest.mark.parametrize(
+    ("trace", "problem"), [("script.py", "left alone"), ("no/such", "cannot write")]
+)
+def test_a_file_that_cannot_be_the_trace_is_refused_and_kept(tmp_path, trace, problem):
+    done = traced(tmp_path, trace=trace)
+    assert done.returncode == 2 and problem in done.stderr
+    assert (tmp_path / "script.py").read_text() == SCRIPT
+
+
+def test_the_variable_alone_is_enough_and_memory_stays_bounded(tmp_path, monkeypatch):
+    def work():
+        from zmqdist import trace
+
+        most = 0
+        for _ in range(5000):
+            dist.all_reduce(np.ones(1))
+            most = max(most, len(trace.current()._events))
+        return most
+
+    monkeypatch.setenv("ZMQDIST_TRACE", os.fspath(tmp_path / "t.json"))
+    assert max(dist.launch(work, 2)) <= 1000
+    assert len(events_of(tmp_path / "t.json", 1, "all_reduce")) == 5000

@@ -1,0 +1,82 @@
+"""The `zmqdist` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from shm import MAX_RANKS
+from zmqdist import __version__
+from zmqdist.errors import DistError, ProcessFailedError
+from zmqdist.host.machine import usable_cores
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return _act(arguments)
+    except (DistError, ValueError) as error:
+        print(f"zmqdist: {error}", file=sys.stderr)
+        code = error.exitcode if isinstance(error, ProcessFailedError) else 2
+        return 128 - code if code < 0 else code % 256 or 1
+    except BrokenPipeError:  # as in `zmqdist run ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "zmqdist", description="torch.distributed for one machine.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"zmqdist {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str, usage: str | None = None) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name, help=help, description=help, usage=usage, allow_abbrev=False
+        )
+        added.add_argument(
+            "-n",
+            "--nprocs",
+            type=int,
+            metavar="N",
+            help="how many ranks (default: one for each core)",
+        )
+        return added
+
+    usage = "zmqdist run -n N [options] (script.py | -m module) [arguments ...]"
+    run = command("run", "run a script on several ranks", usage)
+    command("info", "show versions, cores, shared memory and the transport table")
+    command("bench", "time the main collectives on this machine")
+    run.add_argument(
+        "-m", dest="module", action="store_true", help="run a module, as python -m does"
+    )
+    run.add_argument("--pin", action="store_true", help="give each rank its own share of the cores")
+    run.add_argument(
+        "--keep-going", action="store_true", help="let the other ranks go on when one fails"
+    )
+    run.add_argument("--trace", metavar="FILE", help="write a Chrome trace of all ranks to FILE")
+    run.add_argument("program", nargs=argparse.REMAINDER, help="the script, then its arguments")
+    return parser
+
+
+def _act(arguments: argparse.Namespace) -> int:
+    """Each command's module loads only when needed, so that `run` does not wait for numpy."""
+    ranks = min(len(usable_cores()), MAX_RANKS) if arguments.nprocs is None else arguments.nprocs
+    if not 1 <= ranks <= MAX_RANKS:
+        raise ValueError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {ranks}")
+    if arguments.command == "run":
+        from zmqdist.cli.run import run
+
+        return run(arguments, ranks)
+    if arguments.command == "info":
+        from zmqdist.cli.info import show
+    else:
+        from zmqdist.cli.bench import show
+    show(ranks)
+    return 0

@@ -1,0 +1,80 @@
+"""`zmqdist info`: what a job would find on this machine, with advice where something is short."""
+
+import platform
+import resource
+from importlib import metadata
+
+import shm
+from zmqdist import __version__
+from zmqdist.collectives.options import Options
+from zmqdist.errors import DistError
+from zmqdist.host import folder
+from zmqdist.host.machine import usable_cores
+from zmqdist.host.variables import misspellings
+from zmqdist.transports import table
+from zmqdist.units import MIB, format_bytes
+
+_ENOUGH_MEMORY = 256 * MIB
+
+
+def show(ranks: int) -> None:
+    cores, free = len(usable_cores()), shm.free_bytes()
+    sizes = table.sizes_for(ranks, Options().threshold, table.budget_for(0, free))
+    if free < shm.board_bytes(ranks, sizes.mailbox, sizes.slot):
+        sizes = table.sizes_without_shared_memory(ranks)
+    rows = {
+        "zmqdist": __version__,
+        "Python": f"{platform.python_version()} on {platform.machine()}",
+        **{name: _version(name) for name in ("numpy", "pyzmq", "torch")},
+        "usable cores": cores,
+        "vector level": shm.vector_level(),
+        "free shared memory": format_bytes(free),
+        "sockets in": folder.path(),
+    }
+    for name, value in rows.items():
+        print(f"{name:20}{value}")
+    print(f"\nTransports for {ranks} ranks, by the size of a piece:")
+    for transport, span in _spans(sizes):
+        print(f"  {transport:18}{span}")
+    for advice in _advice(ranks, cores, free):
+        print(f"\nAdvice: {advice}")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _spans(sizes: table.Sizes) -> list[tuple[str, str]]:
+    if sizes.zmq_below == table.ALWAYS:
+        return [("zmq", "every size"), ("mailbox", "never"), ("segment", "never")]
+    below, mailbox = format_bytes(sizes.zmq_below), format_bytes(sizes.mailbox)
+    used = sizes.zmq_below <= sizes.mailbox
+    start = f"above {mailbox}" if used else f"from {below}"
+    return [
+        ("zmq", f"below {below}" if sizes.zmq_below else "only without shared memory"),
+        ("mailbox", f"from {below} to {mailbox}" if used else "never"),
+        ("segment", f"{start}, in chunks of {format_bytes(sizes.slot)}"),
+    ]
+
+
+def _advice(ranks: int, cores: int, free: int) -> list[str]:
+    advice = misspellings()
+    if free < _ENOUGH_MEMORY:
+        advice.append(
+            "/dev/shm is small. Collectives work at any size, but share() needs room for its "
+            "array and large RPC arguments are slower. In Docker, raise --shm-size."
+        )
+    if ranks > cores:
+        advice.append(f"{ranks} ranks on {cores} cores take turns, so small calls are slower.")
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 256 + 16 * ranks:
+        advice.append(
+            "the limit on open files is low for this many ranks; raise it with ulimit -n."
+        )
+    try:
+        folder.create_inside(folder.remove_if_empty)
+    except DistError as error:
+        advice.append(str(error))
+    return advice

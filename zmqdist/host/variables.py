@@ -1,0 +1,24 @@
+"""The environment variables that zmqdist reads, so that a misspelt one does not pass in silence."""
+
+import os
+
+KNOWN = (
+    "ZMQDIST_HOST_ID",
+    "ZMQDIST_PORTABLE",
+    "ZMQDIST_RUNTIME_DIR",
+    "ZMQDIST_SHM_THRESHOLD",
+    "ZMQDIST_STORE",
+    "ZMQDIST_TRACE",
+)
+
+
+def misspellings() -> list[str]:
+    """A sentence for each variable that is nearly one of ours."""
+    sentences = []
+    for name in os.environ:
+        if name.upper().startswith("ZMQ") and name not in KNOWN:
+            import difflib
+
+            for meant in difflib.get_close_matches(name.upper(), KNOWN, n=1, cutoff=0.85):
+                sentences.append(f"{name} has no effect; did you mean {meant}?")
+    return sentences

@@ -1,0 +1,160 @@
+"""One Chrome trace that all ranks of a job write to.
+
+Each rank adds its events in batches, under a lock, and each time writes the closing summary anew.
+So the file is complete JSON at any moment, and a crash loses only the last moments of one rank.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import json
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from zmqdist.host.lifetime import Closer, Stage
+from zmqdist.units import variable
+
+_OPENING = (
+    b'{"zmqdist": 1, "displayTimeUnit": "ns", "traceEvents": [\n{"ph": "M", "name": "zmqdist"}'
+)
+_CLOSING = b'\n], "summary": '
+_LONGEST_SUMMARY = 2**16
+_BATCH = 1000
+_FLUSH_SECONDS = 0.25
+
+
+def current() -> Trace | None:
+    """This process's trace, if ZMQDIST_TRACE asks for one."""
+    path = variable("ZMQDIST_TRACE")
+    return _opened(os.path.abspath(os.path.expanduser(path)), os.getpid()) if path else None
+
+
+@functools.cache
+def _opened(path: str, pid: int) -> Trace:
+    return Trace(path)
+
+
+class Trace:
+    def __init__(self, path: str) -> None:
+        """The first process to open the file starts it afresh, and the others join in."""
+        self.path = path
+        try:
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            fcntl.lockf(self._fd, fcntl.LOCK_EX)
+            start = os.pread(self._fd, len(_OPENING), 0)
+        except OSError as error:
+            raise ValueError(f"cannot write the trace {path}: {error.strerror}") from None
+        if start not in (b"", _OPENING):
+            os.close(self._fd)
+            raise ValueError(f"{path} exists and is not a zmqdist trace, so it is left alone")
+        if self._is_first() or not start:
+            os.ftruncate(self._fd, 0)
+            os.pwrite(self._fd, _OPENING + _ending({}), 0)
+        fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+        self._lock = threading.RLock()
+        self._events: list[dict[str, Any]] = []
+        self._waits: Counter[str] = Counter()
+        self._named: set[int] = set()
+        self._closer = Closer(self, Stage.SERVERS, self.flush)
+        threading.Thread(target=self._flush_often, name="zmqdist-trace", daemon=True).start()
+
+    def record(
+        self,
+        rank: int,
+        name: str,
+        start_ns: int,
+        details: Mapping[str, object],
+        waits: Mapping[int, float],
+        error: BaseException | None = None,
+        *,
+        overlaps: bool = False,
+    ) -> None:
+        """An operation that has just ended. `waits` are seconds, by the global rank waited for.
+
+        One that `overlaps` others of its thread gets its own track, and counts against nobody.
+        """
+        arguments = {
+            **details,
+            "waited_us": {f"rank {r}": round(s * 1e6, 1) for r, s in waits.items()},
+        }
+        if error is not None:
+            arguments["error"] = f"{type(error).__name__}: {error}"[:1000]
+        start, end = start_ns / 1e3, time.monotonic_ns() / 1e3
+        event = {"name": name, "pid": rank, "tid": threading.get_native_id(), "ts": start}
+        with self._lock:
+            if rank not in self._named:
+                self._named.add(rank)
+                label = {"name": f"rank {rank}"}
+                self._events.append({"ph": "M", "name": "process_name", "pid": rank, "args": label})
+            if overlaps:
+                event |= {"cat": "async", "id": f"{rank}.{start_ns}"}
+                self._events += [
+                    event | {"ph": "b", "args": arguments},
+                    event | {"ph": "e", "ts": end},
+                ]
+            else:
+                self._events.append(event | {"ph": "X", "dur": end - start, "args": arguments})
+                self._waits.update({str(r): seconds for r, seconds in waits.items()})
+            if error is not None or len(self._events) >= _BATCH:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            events, waits, self._events, self._waits = self._events, self._waits, [], Counter()
+            if not events:
+                return
+            text = "".join(f",\n{json.dumps(event)}" for event in events).encode()
+            fcntl.lockf(self._fd, fcntl.LOCK_EX)
+            try:
+                offset, summary = self._summary()
+                waits.update(summary["seconds_waited_for"])
+                data = text + _ending(waits)
+                os.posix_fallocate(self._fd, offset, len(data))  # on a full disk, change nothing
+                os.pwrite(self._fd, data, offset)
+                os.ftruncate(self._fd, offset + len(data))
+            except (OSError, ValueError):  # a trace is no reason to fail the job
+                return
+            finally:
+                fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+    def verdict(self) -> str:
+        """The summary so far, in a sentence."""
+        return str(self._summary()[1]["text"])
+
+    def _is_first(self) -> bool:
+        """Every user holds a shared lock of the other kind for as long as it lives."""
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        finally:
+            fcntl.flock(self._fd, fcntl.LOCK_SH)
+        return True
+
+    def _summary(self) -> tuple[int, dict[str, Any]]:
+        start = max(0, os.fstat(self._fd).st_size - _LONGEST_SUMMARY)
+        tail = os.pread(self._fd, _LONGEST_SUMMARY, start)
+        at = tail.rindex(_CLOSING)
+        return start + at, json.JSONDecoder().raw_decode(tail[at + len(_CLOSING) :].decode())[0]
+
+    def _flush_often(self) -> None:
+        while True:
+            time.sleep(_FLUSH_SECONDS)
+            self.flush()
+
+
+def _ending(waits: Mapping[str, float]) -> bytes:
+    worst = max(waits, key=lambda rank: waits[rank], default=None)
+    text = "no rank waited for another"
+    if worst is not None:
+        text = (
+            f"the straggler is rank {worst}: the others waited {waits[worst]:.3f} s for it in all"
+        )
+    summary = {"straggler": worst and int(worst), "seconds_waited_for": waits, "text": text}
+    return _CLOSING + json.dumps(summary).encode() + b"}\n"
