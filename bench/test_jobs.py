@@ -13,6 +13,7 @@ import pytest
 
 import zmqdist as dist
 from bench.contenders import MPIS, environment, mpi_command, zmqdist_command
+from bench.timing import per_call
 from zmqdist.units import GIB, KIB, MIB, format_bytes
 
 FIRST_BARRIER = {
@@ -26,14 +27,6 @@ FIRST_BARRIER = {
 def memory(field, file="status"):
     lines = Path("/proc/self", file).read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * KIB
-
-
-def per_call(call, repeats):
-    call()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
 
 
 def test_launch_to_first_barrier(race, tmp_path):

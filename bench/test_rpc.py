@@ -1,26 +1,19 @@
 """RPC beside torch.distributed.rpc, and where a loan overtakes frames."""
 
 import operator
-import time
 from functools import partial
 
 import pytest
 
 import zmqdist as dist
+from bench.timing import per_call
 from zmqdist.units import KIB, MIB, format_bytes
+
+CASES = ["rpc_sync", "pipelined rpc_async", "64 MiB echo"]
 
 
 def echo(value):
     return value
-
-
-def per_call(call, repeats):
-    call()
-    call()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
 
 
 def measure(rpc, case):
@@ -38,33 +31,35 @@ def measure(rpc, case):
         return per_call(pipeline, 2) / 1000
     tensor = torch.arange(64 * MIB // 4, dtype=torch.int32)
     assert rpc.rpc_sync("1", echo, (tensor,)).equal(tensor)
-    return per_call(partial(rpc.rpc_sync, "1", echo, (tensor,)), 5)
+    return per_call(partial(rpc.rpc_sync, "1", echo, (tensor,)), 5, warm_up=2)
 
 
-def run(library, case):
-    if library == "torch":
-        from torch.distributed import rpc
+def in_turns():
+    from torch.distributed import rpc as torch_rpc
 
-        options = rpc.TensorPipeRpcBackendOptions()
-    else:
-        rpc, options = dist.rpc, None
-    rank = dist.get_rank()
-    rpc.init_rpc(str(rank), rank=rank, world_size=2, rpc_backend_options=options)
-    seconds = measure(rpc, case) if rank == 0 else None
-    dist.barrier()
-    rpc.shutdown()
-    return seconds
+    rank, libraries = dist.get_rank(), {"zmqdist": dist.rpc, "torch": torch_rpc}
+    for rpc in libraries.values():
+        rpc.init_rpc(str(rank), rank=rank, world_size=2)
+    samples = {(case, library): [] for case in CASES for library in libraries}
+    for _ in range(9 if rank == 0 else 0):
+        for (case, library), seconds in samples.items():
+            seconds.append(measure(libraries[library], case))
+    for rpc in libraries.values():
+        rpc.shutdown()
+    return samples
 
 
-@pytest.mark.parametrize("case", ["rpc_sync", "pipelined rpc_async", "64 MiB echo"])
-def test_beside_torch(race, monkeypatch, case):
-    for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
-        monkeypatch.setenv(name, "lo")
-    measures = {
-        library: lambda library=library: dist.launch(run, 2, (library, case))[0]
-        for library in ("zmqdist", "torch")
-    }
-    race("rpc", case, measures, rounds=5)
+@pytest.fixture(scope="module")
+def samples():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
+            patch.setenv(name, "lo")
+        return dist.launch(in_turns, 2)[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_beside_torch(race, samples, case):
+    race("rpc", case, {library: samples[case, library].pop for library in ("zmqdist", "torch")})
 
 
 @pytest.mark.parametrize("size", [16 * KIB, 64 * KIB, 256 * KIB, MIB])

@@ -11,6 +11,7 @@ import pytest
 import zmq
 
 import zmqdist as dist
+from bench.timing import per_call
 
 STORE_SERVER = """
 import sys, {0}
@@ -35,13 +36,6 @@ def server(code):
             yield int(process.stdout.readline())
         finally:
             process.kill()
-
-
-def per_call(call, repeats=1000):
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
 
 
 @pytest.mark.parametrize("method", ["get", "add"])
@@ -70,7 +64,7 @@ def test_one_request(race, method):
         race(
             "store",
             method,
-            {name: partial(per_call, call) for name, call in calls.items()},
+            {name: partial(per_call, call, 1000) for name, call in calls.items()},
             rounds=15,
         )
 
@@ -82,7 +76,9 @@ def test_barrier_for_each_client(race, clients, repeats=20):
 
         def measure():
             threads = [
-                threading.Thread(target=per_call, args=(partial(s.barrier, "b", clients), repeats))
+                threading.Thread(
+                    target=per_call, args=(partial(s.barrier, "b", clients), repeats, 0)
+                )
                 for s in stores
             ]
             start = time.perf_counter()

@@ -84,7 +84,7 @@ def _has_name(value: Any, same_program: bool) -> bool:
     if module == "__main__":
         if not same_program:
             return False
-    elif not str(module).startswith(("zmqdist.", "numpy")):
+    elif cloudpickle.list_registry_pickle_by_value():
         return False
     found: Any = sys.modules.get(module)
     for name in value.__qualname__.split("."):

@@ -13,7 +13,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from zmqdist.host.lifetime import Closer, Stage
@@ -103,6 +103,18 @@ class Trace:
                 self._waits.update({str(r): seconds for r, seconds in waits.items()})
             if error is not None or len(self._events) >= _BATCH:
                 self.flush()
+
+    def begin(
+        self, rank: int, name: str, details: Mapping[str, object], peer: int
+    ) -> Callable[[BaseException | None], None]:
+        """For an operation that only waits for `peer`. Call the result when it ends."""
+        start = time.monotonic_ns()
+
+        def end(error: BaseException | None) -> None:
+            waits = {peer: (time.monotonic_ns() - start) / 1e9}
+            self.record(rank, name, start, details, waits, error, overlaps=True)
+
+        return end
 
     def flush(self) -> None:
         with self._lock:

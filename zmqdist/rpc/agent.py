@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from zmqdist import trace
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.rpc import crew, current, failures, messages
 from zmqdist.rpc.calls import Call, Calls
@@ -41,6 +42,7 @@ Kwargs = Mapping[str, Any]
 class Agent:
     def __init__(self, name: str, place: Place, options: RpcBackendOptions, seconds: float) -> None:
         """Meets the other workers within `seconds`. Their calls wait until `start`."""
+        self._trace = trace.current()
         endpoint = endpoints.private()
         self.switchboard = Switchboard(endpoint, self._on_request, self._on_reply)
         try:
@@ -162,7 +164,13 @@ class Agent:
         listings: list[Future[Any]] = []
         if call.keeps:
             head.tickets, listings = self.forks.export(call.keeps, to, kept_until_answered=True)
-        return call, head, messages.frames_of(head, stream, buffers, to), listings
+        frames = messages.frames_of(head, stream, buffers, to)
+        if self._trace and not own:
+            size = len(stream) + sum(map(len, buffers))
+            details = {"bytes": size, "transport": "segment" if head.loan else "zmq"}
+            name = f"rpc {call.name}"
+            call.on_end = self._trace.begin(self.roster.me.rank, name, details, to.rank)
+        return call, head, frames, listings
 
     def _post(
         self, call: Call, head: Head, frames: list[Any], listings: list[Future[Any]]

@@ -35,9 +35,14 @@ class Call:
         self.label = b""
         self.future: Future[Any] | None = None
         self.keeps: list[Any] = []
+        self.on_end: Callable[[BaseException | None], None] | None = None
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__qualname__", None) or type(self.function).__name__
 
     def __str__(self) -> str:
-        name = getattr(self.function, "__qualname__", None) or type(self.function).__name__
+        name = self.name
         return {"_fetch": "to_here()", "_invoke": "a call on an RRef"}.get(name, f"the RPC {name}")
 
     def timeout(self) -> DistTimeoutError:
@@ -101,6 +106,8 @@ class Calls:
 
     def end(self, call: Call, value: Any = None, error: BaseException | None = None) -> None:
         future, call.future, call.keeps = call.future, None, []
+        if call.on_end:
+            call.on_end(error)
         if call.scope:
             call.scope.call_ends()
         if future:

@@ -43,10 +43,11 @@ _arriving: ContextVar[Sequence[RRef[Any]]] = ContextVar("zmqdist.rpc.arriving")
 
 
 class _RpcPacker(Packer):
-    def __init__(self, to: Peer, scope: Scope | None) -> None:
+    def __init__(self, to: Peer) -> None:
         super().__init__(same_program=False)
         self.rrefs: list[RRef[Any]] = []
-        self._main_names, self._scope = to.main_names, scope
+        self.scope: Scope | None = None
+        self._main_names = to.main_names
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.FunctionType | type):
@@ -59,8 +60,8 @@ class _RpcPacker(Packer):
         elif isinstance(value, RRef):
             self.rrefs.append(value)
             return _arrived, (len(self.rrefs) - 1,)
-        elif self._scope and is_plain_tensor(value) and value.requires_grad:
-            return self._scope.reduce_tensor(value)
+        elif self.scope and is_plain_tensor(value) and value.requires_grad:
+            return self.scope.reduce_tensor(value)
         return super().reducer_override(value)
 
 
@@ -94,9 +95,16 @@ def pack(
     value: Any, to: Peer, scope: Scope | None
 ) -> tuple[bytes, list[memoryview], list[RRef[Any]]]:
     """Has no effect on other workers, so it may fail at any point."""
-    packer = _RpcPacker(to, scope)
-    stream, buffers = packer.pack(value)
-    return stream, buffers, packer.rrefs
+    try:
+        packer: _RpcPacker = to.packers.pop()
+    except IndexError:
+        packer = _RpcPacker(to)
+    packer.scope = scope
+    try:
+        return *packer.pack(value), packer.rrefs
+    finally:
+        packer.scope, packer.rrefs = None, []
+        to.packers.append(packer)
 
 
 def frames_of(head: Head, stream: bytes, buffers: list[memoryview], to: Peer) -> list[Any]:

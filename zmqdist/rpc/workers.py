@@ -8,6 +8,7 @@ import re
 import sys
 import types
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -62,6 +63,8 @@ class Peer:
         self.main_names = frozenset(card.main_names) if same_program else None
         """What its `__main__` had defined when it started RPC; None if that is another program."""
         self.requester = Requester(card.endpoint)
+        self.packers: list[Any] = []
+        """Idle ones, for messages to it."""
         self.lender, self.borrower = Lender(), Borrower()
         self.gone = False
         self._process = process
