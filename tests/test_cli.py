@@ -44,3 +44,18 @@ def test_bench_prints_a_row_for_each_size(capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[3:]]
     assert [row[-1] for row in rows] == ["mailbox"] * 2 + ["segment"] * 3
     assert all(float(cell.replace(",", "")) > 0 for row in rows for cell in row[3:6])
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("run --trac t.json a.py", "did you mean --trace?"),
+        ("run --keepgoing a.py", "did you mean --keep-going?"),
+        ("info --nproc=2", "did you mean --nprocs?"),
+        ("run -np 2 python a.py", "leave that word out"),
+        ("run --nproc-per-node=99 a.py", "from 1 to 64"),
+    ],
+)
+def test_a_slip_on_the_command_line_gets_advice(capsys, words, advice):
+    assert main(words.split()) == 2
+    assert advice in capsys.readouterr().err

@@ -67,7 +67,7 @@ def test_type_checkers_see_the_same_names():
 
 def test_every_variable_in_the_source_is_known_and_documented():
     sources = [*ROOT.glob("zmqdist/**/*.py"), *ROOT.glob("shm/*.py")]
-    used = {name for path in sources for name in re.findall(r"ZMQDIST_\w+", path.read_text())}
+    used = {name for path in sources for name in re.findall(r"\bZMQDIST_\w+", path.read_text())}
     documented = set(re.findall(r"ZMQDIST_\w+", (ROOT / "docs/configuration.md").read_text()))
     assert used == set(KNOWN) == documented
 

@@ -9,6 +9,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from zmqdist.closures import ClosurePickler
 from zmqdist.tensors import Array, as_array, bytes_of, contiguous, is_tensor
 from zmqdist.units import KIB
 
@@ -19,7 +20,7 @@ Packed = tuple[bytes, list[memoryview]]
 """A stream, and views of the sender's own arrays wherever those are contiguous."""
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class Packer(ClosurePickler):
     """With `same_program`, what `__main__` defines travels by name, as with plain pickle.
 
     The receiver then uses its own classes and globals. Anything else that has no importable name,

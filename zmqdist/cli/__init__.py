@@ -13,10 +13,14 @@ from zmqdist import __version__
 from zmqdist.errors import DistError, ProcessFailedError
 from zmqdist.host.machine import usable_cores
 
+_NOT_OPTIONS = {"command", "module", "program"}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments, unknown = _parser().parse_known_args(argv)
     try:
+        if unknown:
+            raise ValueError(_no_such_option(unknown[0], arguments))
         return _act(arguments)
     except (DistError, ValueError) as error:
         print(f"zmqdist: {error}", file=sys.stderr)
@@ -42,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         added.add_argument(
             "-n",
+            "-np",  # as mpiexec and torchrun spell it
             "--nprocs",
+            "--nproc-per-node",
             type=int,
             metavar="N",
             help="how many ranks (default: one for each core)",
@@ -63,6 +69,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--trace", metavar="FILE", help="write a Chrome trace of all ranks to FILE")
     run.add_argument("program", nargs=argparse.REMAINDER, help="the script, then its arguments")
     return parser
+
+
+def _no_such_option(word: str, arguments: argparse.Namespace) -> str:
+    import difflib
+
+    options = [f"--{name.replace('_', '-')}" for name in vars(arguments).keys() - _NOT_OPTIONS]
+    near = difflib.get_close_matches(word.partition("=")[0], options, n=1, cutoff=0.5)
+    advice = f"did you mean {near[0]}?" if near else f"see zmqdist {arguments.command} --help"
+    return f"unrecognized argument {word!r}; {advice}"
 
 
 def _act(arguments: argparse.Namespace) -> int:

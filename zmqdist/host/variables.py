@@ -13,8 +13,11 @@ KNOWN = (
 
 
 def misspellings() -> list[str]:
-    """A sentence for each variable that is nearly one of ours."""
+    """A sentence for each variable that is nearly one of ours, or has a value that is not."""
     sentences = []
+    portable = os.environ.get("ZMQDIST_PORTABLE", "").strip().lower()
+    if portable not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        sentences.append(f"ZMQDIST_PORTABLE={portable} has no effect; write 1 or 0")
     for name in os.environ:
         if name.upper().startswith("ZMQ") and name not in KNOWN:
             import difflib

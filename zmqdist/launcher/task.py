@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
+from zmqdist.closures import ClosurePickler
 
 
 class Task(NamedTuple):
@@ -36,7 +36,7 @@ class _Inheritance:
             return int(self)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(ClosurePickler):
     """Adds multiprocessing's own rules, without which a pipe would travel as a mere number."""
 
     def reducer_override(self, value: Any) -> Any:

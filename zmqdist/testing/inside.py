@@ -15,7 +15,7 @@ import unittest
 from typing import Any, NamedTuple
 
 STACK_SIGNAL = signal.SIGRTMIN + 1
-LOADING = "ZMQDIST_LOADING_TEST"  # set while a rank imports the test's module
+LOADING = "_ZMQDIST_LOADING_TEST"  # set while a rank imports the test's module
 _SCRIPT = "__mp_main__"  # multiprocessing's name for a script that a child runs again
 _log = logging.getLogger("zmqdist.testing")
 
