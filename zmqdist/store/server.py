@@ -77,7 +77,7 @@ class Server(threading.Thread):
                     self._resume(parked, overdue=True)
                 message = self._router.receive(min(_TICK, self._parking.next_deadline() - now))
                 if message:
-                    self._handle(message)
+                    self._serve(message)
                 if self.state is not State.SERVING and now >= roll_call_at:
                     self._forget_dead_clients()
                     roll_call_at = now + _TICK
@@ -106,7 +106,7 @@ class Server(threading.Thread):
             if process != ending and not process.is_dead()
         }
 
-    def _handle(self, message: Message) -> None:
+    def _serve(self, message: Message) -> None:
         try:
             if len(message.body) != 1:
                 raise DistStoreError(f"a request is one frame, not {len(message.body)}")
