@@ -158,8 +158,10 @@ class Agent:
         scope = None if own else current.scope.get()
         scope = None if scope is None or scope.closed else scope
         call = Call(to, function, seconds, scope, awaited=not own)
-        stream, buffers, call.keeps = messages.pack((function, args, kwargs), to, scope)
         head = Head(self.roster.me.rank, depth=depth, creates=creates)
+        head.function = messages.name_of(function, to)
+        request = None if head.function else function, args, kwargs
+        stream, buffers, call.keeps = messages.pack(request, to, scope)
         head.scope = pickle.dumps(scope) if scope else None
         listings: list[Future[Any]] = []
         if call.keeps:

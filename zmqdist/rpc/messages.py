@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import pickle
 import sys
 import types
@@ -35,6 +36,8 @@ class Head(msgspec.Struct, array_like=True):
     loan: Loan | None = None
     creates: Id | None = None
     scope: bytes | None = None
+    function: tuple[str, str] | None = None
+    """Its module and name, if it is not in the pickle, where that takes several times longer."""
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -89,6 +92,23 @@ def _own_or_copy(name: str, copy: bytes | None) -> Any:
     if copy is None:
         raise AttributeError(f"__main__ has no {name!r} here; define it before init_rpc()")
     return pickle.loads(copy)
+
+
+def name_of(function: Any, to: Peer) -> tuple[str, str] | None:
+    """For a function at the top of a module that the receiver can import."""
+    if type(function) not in (types.FunctionType, types.BuiltinFunctionType):
+        return None
+    module, name = function.__module__, function.__qualname__
+    if getattr(sys.modules.get(module), name, None) is not function:
+        return None
+    if module == "__main__":
+        return (module, name) if name in (to.main_names or ()) else None
+    return None if cloudpickle.list_registry_pickle_by_value() else (module, name)
+
+
+def named(module: str, name: str) -> Any:
+    found = getattr(sys.modules.get(module), name, None)
+    return found or getattr(importlib.import_module(module), name)
 
 
 def pack(

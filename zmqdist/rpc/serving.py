@@ -30,7 +30,7 @@ class Request:
             if self._arrival.head.scope and not self._arrival.sender.gone:
                 self._scope = pickle.loads(self._arrival.head.scope)
                 token = current.scope.set(self._scope)
-            result = run(*self._arrival.unpack())
+            result = self._run()
         except BaseException as error:
             self._finish(None, error)
         else:
@@ -41,6 +41,11 @@ class Request:
         finally:
             if token:
                 current.scope.reset(token)
+
+    def _run(self) -> Any:
+        function, args, kwargs = self._arrival.unpack()
+        name = self._arrival.head.function
+        return run(messages.named(*name) if name else function, args, kwargs)
 
     def _finish_with(self, future: Any) -> None:
         if isinstance(future, Future):  # raising its error would tie this request to it

@@ -30,6 +30,7 @@ from zmqdist.wire.sockets import (
 
 _BACKLOG = 1000  # requests in flight on a connection, beyond which a sender is refused
 _BATCH = 256
+_EMPTY = memoryview(b"")
 _EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
 _option = zmq.backend.Socket.get
 
@@ -80,6 +81,8 @@ class Switchboard:
             self._taking_requests = take_requests
             self._poller.modify(self._inbound.fd, select.EPOLLIN if take_requests else 0)
             self._unread.add(self._inbound)
+        # After a wait, the first message is served before we look for a second.
+        most = _BATCH if self._unread else 1
         for fd, _ in self._poller.poll(0 if self._unread else seconds):
             if port := self._by_fd.get(fd):
                 self._unread.add(port)
@@ -88,7 +91,7 @@ class Switchboard:
         for port in self._unread.copy():
             self._unread.discard(port)
             if take_requests or port is not self._inbound:
-                self._read(port)
+                self._read(port, most)
 
     def wake(self) -> None:
         """End the current `listen`, or the next."""
@@ -157,15 +160,17 @@ class Switchboard:
             self.wake()
         return sent
 
-    def _read(self, port: _Port) -> None:
+    def _read(self, port: _Port, most: int) -> None:
         messages: list[list[memoryview]] = []
         with port.lock:
-            while port.has_input():
-                if len(messages) == _BATCH:
-                    self._unread.add(port)
-                    break
-                messages.append(receive_frames(port.socket))
+            try:
+                while port.open and len(messages) < most:
+                    messages.append(receive_frames(port.socket, DONT_WAIT))
+            except zmq.Again:
+                pass
+        if len(messages) == most:
+            self._unread.add(port)
         for frames in messages:
-            body_at = next((i for i, frame in enumerate(frames, 1) if not frame), len(frames))
             if frames[-1]:
+                body_at = frames.index(_EMPTY) + 1 if _EMPTY in frames else len(frames)
                 port.handler(frames[:body_at], frames[body_at:])
