@@ -17,7 +17,6 @@ enum {
     LEAST_YIELDS = 48,
     LEAST_AWAKE_NS = 80000,
     YIELD_LIMIT_NS = 2000000, /* on a busy core each yield may give away a whole time slice */
-    FIRST_SLEEP_NS = 12000000,
     SECOND_NS = 1000000000,
 };
 

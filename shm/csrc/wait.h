@@ -8,6 +8,9 @@
 /* Shorter copies take less time than handing over the GIL. */
 enum { UNBLOCK_FROM = 128 * 1024 };
 
+/* A wait that ends sooner never calls `check`. */
+enum { FIRST_SLEEP_NS = 12000000 };
+
 typedef struct waiter waiter;
 struct waiter {
     /* Ranks outnumber cores, so spinning would only keep the awaited rank from running. */

@@ -44,12 +44,12 @@ static int64_t be_patient(waiter *w, int64_t waited_ns)
     return PATIENCE_NS;
 }
 
-/* Now and then, for about as long as the others spin, yield, or sleep before their first check. */
+/* Now and then, for about as long as the others spin or yield, or past their first check. */
 static void dawdle(rank *self)
 {
     uint32_t dice = below(&self->own_random, 400);
     if (dice < 20)
-        usleep(dice == 0 ? 12000 : below(&self->own_random, 300));
+        usleep(dice == 0 ? 2 * FIRST_SLEEP_NS / 1000 : below(&self->own_random, 300));
 }
 
 /* ---- Collectives ---- */
