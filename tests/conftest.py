@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# A shell starts background jobs with Ctrl-C ignored, and every rank would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 JOB_VARIABLES = (
     "RANK",

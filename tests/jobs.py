@@ -1,6 +1,7 @@
 """Running a test's code on real ranks."""
 
 import functools
+import gc
 import warnings
 
 import zmqdist as dist
@@ -41,6 +42,7 @@ def on_ranks(size, function, *args, transport=None, timeout=60):
 
 def _rank(function, args, transport, timeout):
     warnings.simplefilter("error")
+    gc.freeze()  # or each collection, and the exit, walks all that has been imported
     dist.destroy_process_group()
     dist.init_process_group(pg_options=options_for(transport, timeout))
     return function(*args)

@@ -44,7 +44,7 @@ def test_the_example_runs_and_a_users_script_type_checks(tmp_path, source):
     home = tmp_path / "café and spaces"
     venv.create(home, with_pip=True)
     python = home / "bin/python"
-    run(python, "-m", "pip", "install", target, "scikit-learn", "mypy", cwd=home)
+    run(python, "-m", "pip", "install", "--no-compile", target, "scikit-learn", "mypy", cwd=home)
 
     printed = run(home / "bin/zmqdist", "run", "-n", "4", ROOT / "examples/kmeans.py", cwd=home)
     assert "1797 points on 4 ranks" in printed

@@ -151,8 +151,9 @@ def conform():
     return shm.vector_level(), dist.transport_stats()
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 5])
-@pytest.mark.parametrize("transport", SETTINGS)
+@pytest.mark.parametrize(
+    ("transport", "size"), [*itertools.product(TRANSPORTS, (1, 2, 3, 5)), (None, 2), (None, 3)]
+)
 def test_collectives_equal_numpy(transport, size):
     for _, stats in on_ranks(size, conform, transport=transport):
         used = {name for name, counts in stats.items() if counts["bytes"]}
@@ -164,6 +165,7 @@ def test_the_portable_loops_equal_numpy(monkeypatch):
     assert [level for level, _ in on_ranks(3, conform, transport="segment")] == ["portable"] * 3
 
 
+@pytest.mark.slow
 def test_sixty_four_ranks_equal_numpy():
     def rank():
         for operation in OPERATIONS:

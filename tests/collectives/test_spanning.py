@@ -171,6 +171,7 @@ wait $!
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_two_network_namespaces_with_their_own_shared_memory_are_found_to_be_two_hosts(tmp_path):
     isolate = [

@@ -24,6 +24,7 @@ def on_mortal_workers(size, function, *args):
 
 def _worker(function, args, threads):
     warnings.simplefilter("error")
+    gc.freeze()  # or each collection, and the exit, walks all of torch
     rank = int(os.environ["RANK"])
     rpc.init_rpc(f"worker{rank}", rpc_backend_options=rpc.RpcBackendOptions(threads))
     result = function(*args) if rank == 0 else None

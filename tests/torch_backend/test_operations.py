@@ -150,7 +150,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "multiprocessing"])
+@pytest.mark.parametrize(
+    "launcher", ["torchrun", pytest.param("multiprocessing", marks=pytest.mark.slow)]
+)
 def test_the_name_is_enough_under_torchs_own_launchers(tmp_path, launcher):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     torchrun = (
