@@ -8,8 +8,7 @@ reports it only once the process's memory has been torn down, which can take lon
 from __future__ import annotations
 
 import os
-
-import msgspec
+from typing import NamedTuple
 
 from zmqdist.host.machine import pid_namespace
 
@@ -17,7 +16,7 @@ _EXITING_OR_DUMPING_CORE = 0x4 | 0x200  # PF_EXITING | PF_DUMPCORE
 _STATE, _FLAGS, _START_TIME = 0, 6, 19  # fields of /proc/PID/stat, counted after the name
 
 
-class Process(msgspec.Struct, frozen=True, array_like=True):
+class Process(NamedTuple):
     """Names a process for good: its start time tells it from a later one with the same id."""
 
     pid: int
