@@ -81,7 +81,7 @@ def plot(rows):
         draw("zmqdist", "C0o", "zmqdist: mailbox", [c for c in cells if c["size"] <= mailbox])
         draw("zmqdist", "C0s", "zmqdist: segment", [c for c in cells if c["size"] > mailbox])
         draw("copy", "k--", "a plain copy")
-        ticks = [8, 1024, 65536, MIB, 128 * MIB]
+        ticks = [8, 1024, MIB, 128 * MIB]
         axes.set_xticks(ticks, [format_bytes(tick) for tick in ticks])
         axes.set_title(f"{operation}, 2 ranks")
         axes.grid(alpha=0.3)

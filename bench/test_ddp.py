@@ -33,7 +33,7 @@ def step_times():
             optimizer.step()
         return (time.perf_counter() - start) / repeats
 
-    turns = [{name: seconds(*each) for name, each in steps.items()} for _ in range(12)][1:]
+    turns = [{name: seconds(*each) for name, each in steps.items()} for _ in range(42)][1:]
     torch.testing.assert_close(*(list(steps[name][0].parameters()) for name in ("zmqdist", "gloo")))
     dist.destroy_process_group()
     return {name: statistics.median(turn[name] for turn in turns) for name in steps}

@@ -10,6 +10,7 @@ from bench.timing import per_call
 from zmqdist.units import KIB, MIB, format_bytes
 
 CASES = ["rpc_sync", "pipelined rpc_async", "64 MiB echo"]
+ROUNDS = 31  # many short turns, since the machine's speed drifts within seconds
 
 
 def echo(value):
@@ -21,17 +22,17 @@ def measure(rpc, case):
 
     if case == "rpc_sync":
         assert rpc.rpc_sync("1", operator.add, (1, 2)) == 3
-        return per_call(partial(rpc.rpc_sync, "1", operator.add, (1, 2)), 1000)
+        return per_call(partial(rpc.rpc_sync, "1", operator.add, (1, 2)), 300)
     if case == "pipelined rpc_async":
 
         def pipeline():
             futures = [rpc.rpc_async("1", operator.add, (n, 1)) for n in range(1000)]
             assert [future.wait() for future in futures] == list(range(1, 1001))
 
-        return per_call(pipeline, 2) / 1000
+        return per_call(pipeline, 1) / 1000
     tensor = torch.arange(64 * MIB // 4, dtype=torch.int32)
     assert rpc.rpc_sync("1", echo, (tensor,)).equal(tensor)
-    return per_call(partial(rpc.rpc_sync, "1", echo, (tensor,)), 5, warm_up=2)
+    return per_call(partial(rpc.rpc_sync, "1", echo, (tensor,)), 2, warm_up=2)
 
 
 def in_turns():
@@ -41,7 +42,7 @@ def in_turns():
     for rpc in libraries.values():
         rpc.init_rpc(str(rank), rank=rank, world_size=2)
     samples = {(case, library): [] for case in CASES for library in libraries}
-    for _ in range(9 if rank == 0 else 0):
+    for _ in range(ROUNDS if rank == 0 else 0):
         for (case, library), seconds in samples.items():
             seconds.append(measure(libraries[library], case))
     for rpc in libraries.values():
@@ -59,7 +60,8 @@ def samples():
 
 @pytest.mark.parametrize("case", CASES)
 def test_beside_torch(race, samples, case):
-    race("rpc", case, {library: samples[case, library].pop for library in ("zmqdist", "torch")})
+    measures = {library: samples[case, library].pop for library in ("zmqdist", "torch")}
+    race("rpc", case, measures, rounds=ROUNDS)
 
 
 @pytest.mark.parametrize("size", [16 * KIB, 64 * KIB, 256 * KIB, MIB])
