@@ -2,8 +2,6 @@ import os
 import resource
 import signal
 
-import msgspec
-
 from tests.failures.sandbox import state_of, until
 from zmqdist.host.process import Process
 
@@ -31,7 +29,7 @@ def _name(pid):
 def test_a_new_process_with_the_same_id_does_not_revive_the_old_one():
     me = Process.current()
     assert not me.is_dead()
-    assert msgspec.structs.replace(me, started=me.started - 1).is_dead()
+    assert me._replace(started=me.started - 1).is_dead()
 
 
 def test_a_process_that_cannot_be_seen_is_not_called_dead():

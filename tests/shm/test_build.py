@@ -17,6 +17,7 @@ SOURCE = Path(__file__).parents[2] / "shm"
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="the build uses numpy 2's headers")
 def test_the_core_compiles_without_a_warning(tmp_path):
     flags = ["-std=gnu11", "-O3", "-fPIC", "-Wall", "-Wextra", "-Werror"]
     includes = [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
