@@ -278,3 +278,24 @@ def test_threads(transport):
         thousands_of_receives_may_be_posted,
         transport=transport,
     )
+
+
+@pytest.mark.parametrize(("error", "started"), [(KeyboardInterrupt, True), (RuntimeError, False)])
+def test_work_whose_thread_did_not_start_never_runs_later(error, started):
+    def rank():
+        output, start = np.zeros(2), threading.Thread.start
+
+        def cut_short(thread):
+            threading.Thread.start = start
+            if started:
+                start(thread)
+            raise error
+
+        threading.Thread.start = cut_short
+        with pytest.raises(error):
+            dist.all_gather_single(output, np.ones(2), async_op=True)
+        dist.all_gather_single(output, np.full(2, 5.0))
+        dist.barrier(async_op=True).wait()
+        return output.tolist()
+
+    assert dist.launch(rank, 1) == [[5, 5]]

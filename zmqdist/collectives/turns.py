@@ -78,13 +78,25 @@ class Turns:
 
     def _pass_on(self) -> None:
         with self._lock:
-            if self._queue and self._worker is None:
-                worker = threading.Thread(target=self._work, name="zmqdist-group", daemon=True)
-                worker.start()
-                self._worker = worker
-            self._exchange.owner = (self._worker.ident or 0) if self._queue and self._worker else 0
-            self._exchange.contended = bool(self._queue or self._drainers)
-            self._changed.notify_all()
+            try:
+                if self._queue and self._worker is None:
+                    self._hire()
+            finally:
+                worker = self._worker if self._queue else None
+                self._exchange.owner = (worker.ident or 0) if worker else 0
+                self._exchange.contended = bool(self._queue or self._drainers)
+                self._changed.notify_all()
+
+    def _hire(self) -> None:
+        try:
+            worker = threading.Thread(target=self._work, name="zmqdist-group", daemon=True)
+            worker.start()
+            self._worker = worker
+        except BaseException as error:  # queued work must not run later, after newer calls
+            while self._queue:
+                problem = f"the group's thread could not start: {error!r}"
+                self._queue.popleft()[1].set_exception(DistBackendError(problem))
+            raise
 
     def _work(self) -> None:
         exchange, me = self._exchange, threading.get_ident()
@@ -94,7 +106,8 @@ class Turns:
                     lambda: exchange.owner == me or exchange.closed, _IDLE_SECONDS
                 )
                 if exchange.owner != me:
-                    self._worker = None
+                    if self._worker is threading.current_thread():  # not if `_hire` was cut short
+                        self._worker = None
                     return
                 task, future = self._queue.popleft()
             self._let_direct_call_finish()
