@@ -100,3 +100,10 @@ def test_a_model_keeps_its_tied_weights():
     result = travel(model)
     assert result[0].weight is result[1].weight
     assert torch.equal(result(torch.ones(40)), model(torch.ones(40)))
+
+
+def test_a_packer_keeps_nothing_of_a_large_object():
+    packer = Packer(same_program=True)
+    fresh = sys.getsizeof(packer)
+    packer.pack([str(n) for n in range(50_000)])
+    assert sys.getsizeof(packer) < fresh + 10_000

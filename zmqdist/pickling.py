@@ -27,6 +27,8 @@ class Packer(ClosurePickler):
     such as a closure, travels by value.
     """
 
+    memo: Any
+
     def __init__(self, same_program: bool) -> None:
         self._same_program = same_program
         self._written: list[bytes] = []
@@ -50,7 +52,7 @@ class Packer(ClosurePickler):
                 raise pickle.PicklingError("the object is nested too deeply to pickle") from error
             return b"".join(self._written), self._buffers.copy()
         finally:
-            self.clear_memo()
+            self.memo = {}  # clear_memo() would keep, and wipe, a table of its largest size ever
             self.globals_ref.clear()
             self._written.clear()
             self._buffers.clear()
