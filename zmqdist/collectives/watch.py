@@ -146,12 +146,12 @@ class Watch:
 
     @contextlib.contextmanager
     def patience(self, seconds: float | None) -> Iterator[None]:
-        """Another timeout, for the collectives inside the block."""
-        self._patience = seconds
+        """Another timeout, for the collectives inside the block. None changes nothing."""
+        outer, self._patience = self._patience, seconds or self._patience
         try:
             yield
         finally:
-            self._patience = None
+            self._patience = outer
 
     def leave(self) -> None:
         if not self.failure:  # otherwise the note says why already
