@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -92,3 +93,38 @@ def test_the_variable_alone_is_enough_and_memory_stays_bounded(tmp_path, monkeyp
     monkeypatch.setenv("ZMQDIST_TRACE", os.fspath(tmp_path / "t.json"))
     assert max(dist.launch(work, 2)) <= 1000
     assert len(events_of(tmp_path / "t.json", 1, "all_reduce")) == 5000
+
+
+def test_an_rpc_shows_its_reply_or_its_error(tmp_path, monkeypatch):
+    def work():
+        rpc = dist.rpc
+        rpc.init_rpc("solo")
+        for call in (rpc.rpc_sync, lambda *args, **more: rpc.rpc_async(*args, **more).wait()):
+            call(0, np.ones, (10**6,))
+            with pytest.raises(ZeroDivisionError):
+                call(0, divmod, (1, 0))
+            with pytest.raises(dist.DistTimeoutError):
+                call(0, time.sleep, (0.3,), timeout=0.05)
+        time.sleep(0.4)  # for the late replies
+        rpc.shutdown()
+
+    monkeypatch.setenv("ZMQDIST_TRACE", os.fspath(path := tmp_path / "t.json"))
+    dist.launch(work, 1)
+    replies = events_of(path, 0, "rpc ones")
+    assert [(r["reply_bytes"] // 10**6, r["reply_transport"]) for r in replies] == [
+        (8, "segment")
+    ] * 2
+    for name, error in (("divmod", "ZeroDivisionError"), ("sleep", "DistTimeoutError")):
+        assert [e["error"].split(":")[0] for e in events_of(path, 0, f"rpc {name}")] == [error] * 2
+
+
+def test_a_traced_call_keeps_the_timeout_that_the_torch_backend_sets(tmp_path, monkeypatch):
+    def work():
+        if dist.get_rank():
+            time.sleep(1)
+            return
+        with pytest.raises(dist.DistTimeoutError), dist.group.WORLD._link.watch.patience(0.1):
+            dist.barrier()
+
+    monkeypatch.setenv("ZMQDIST_TRACE", os.fspath(tmp_path / "t.json"))
+    dist.launch(work, 2)

@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -248,3 +249,18 @@ def test_arrays_pass_through_a_dev_shm_that_is_small_and_then_full(tmp_path, mon
     with sandbox(tmp_path, monkeypatch) as box:
         done = box.job(2, box.write(script, zmqdist=True), prefix=with_own_shm("size=8m"))
         assert (done.returncode, done.stderr, box.leftovers()) == (0, "", [])
+
+
+def test_no_call_runs_in_a_module_that_is_half_imported(tmp_path):
+    (tmp_path / "slowly.py").write_text(
+        "import time\nSCALE = 1\ndef scale(x): return x * SCALE\ntime.sleep(0.3)\nSCALE = 10"
+    )
+
+    def check():
+        for worker in (0, 1):
+            rpc.rpc_sync(worker, lambda: sys.path.append(str(tmp_path)))
+        import slowly
+
+        return rpc.wait_all([rpc.rpc_async(1, slowly.scale, (1,)) for _ in range(4)])
+
+    assert on_workers(2, check) == [10] * 4

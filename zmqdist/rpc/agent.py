@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import pickle
+import sys
 import threading
 import time
 import traceback
@@ -129,10 +130,15 @@ class Agent:
             if not call.overdue:  # so nobody is waiting for the reply
                 if isinstance(error, Exception):  # no socket could be had
                     self.take_back(head, to)
-                self.calls.end_if_open(call)
+                self.calls.end_if_open(call, error)
             raise
         try:
-            return self._result(self._receive(decode_head(body[0]), body))
+            reply = self._receive(decode_head(body[0]), body)
+            call.note(reply)
+            return self._result(reply)
+        except BaseException as error:
+            self.calls.end_if_open(call, error)
+            raise
         finally:
             self.calls.end_if_open(call)
 
@@ -169,9 +175,9 @@ class Agent:
         frames = messages.frames_of(head, stream, buffers, to)
         if self._trace and not own:
             size = len(stream) + sum(map(len, buffers))
-            details = {"bytes": size, "transport": "segment" if head.loan else "zmq"}
+            call.details = {"bytes": size, "transport": head.transport}
             name = f"rpc {call.name}"
-            call.on_end = self._trace.begin(self.roster.me.rank, name, details, to.rank)
+            call.on_end = self._trace.begin(self.roster.me.rank, name, call.details, to.rank)
         return call, head, frames, listings
 
     def _post(
@@ -207,8 +213,8 @@ class Agent:
         except Exception as error:
             self.take_back(head, to)
             self.calls.end_if_open(call, error.with_traceback(None))  # which holds the arguments
-        except BaseException:
-            self.calls.time_out(call)
+        except BaseException as error:
+            self.calls.time_out(call, error)
             if refused:  # otherwise it may have left, and its loan may be in use
                 self.take_back(head, to)
                 self.calls.end_if_open(call)
@@ -239,7 +245,7 @@ class Agent:
             self.calls.end_if_open(call)
 
         call.overdue = True
-        self.calls.time_out(call)
+        self.calls.time_out(call, sys.exc_info()[1])
         threading.Thread(target=discard_reply, name="zmqdist-rpc-late", daemon=True).start()
 
     # Taking in what arrives
@@ -268,6 +274,7 @@ class Agent:
         call = self.calls.take(label)
         if call is None:
             return
+        call.note(reply)
         try:
             value = reply.unpack()
         except BaseException as error:

@@ -13,6 +13,7 @@ from typing import Any
 from zmqdist.errors import DistTimeoutError
 from zmqdist.rpc.current import Scope
 from zmqdist.rpc.future import Future
+from zmqdist.rpc.messages import Arrival
 from zmqdist.rpc.workers import Peer
 
 
@@ -36,6 +37,12 @@ class Call:
         self.future: Future[Any] | None = None
         self.keeps: list[Any] = []
         self.on_end: Callable[[BaseException | None], None] | None = None
+        self.details: dict[str, object] | None = None
+        """For the trace, if there is one."""
+
+    def note(self, reply: Arrival) -> None:
+        if self.details:
+            self.details.update(reply_bytes=reply.size(), reply_transport=reply.head.transport)
 
     @property
     def name(self) -> str:
@@ -106,8 +113,9 @@ class Calls:
 
     def end(self, call: Call, value: Any = None, error: BaseException | None = None) -> None:
         future, call.future, call.keeps = call.future, None, []
-        if call.on_end:
-            call.on_end(error)
+        on_end, call.on_end = call.on_end, None
+        if on_end:
+            on_end(error)
         if call.scope:
             call.scope.call_ends()
         if future:
@@ -128,7 +136,11 @@ class Calls:
             )
             return late
 
-    def time_out(self, call: Call) -> None:
+    def time_out(self, call: Call, cause: BaseException | None = None) -> None:
+        """Nobody waits for the call any more, because of its deadline or another `cause`."""
+        on_end, call.on_end = call.on_end, None
+        if on_end:
+            on_end(cause or call.timeout())
         if future := call.future:
             future._offer(None, call.timeout())
         self.awaited.discard(call)

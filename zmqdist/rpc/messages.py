@@ -39,6 +39,10 @@ class Head(msgspec.Struct, array_like=True):
     function: tuple[str, str] | None = None
     """Its module and name, if it is not in the pickle, where that takes several times longer."""
 
+    @property
+    def transport(self) -> str:
+        return "segment" if self.loan else "zmq"
+
 
 _encode = msgspec.msgpack.Encoder().encode
 decode_head = msgspec.msgpack.Decoder(Head).decode
@@ -107,8 +111,8 @@ def name_of(function: Any, to: Peer) -> tuple[str, str] | None:
 
 
 def named(module: str, name: str) -> Any:
-    found = getattr(sys.modules.get(module), name, None)
-    return found or getattr(importlib.import_module(module), name)
+    """Unlike a look into `sys.modules`, an import waits while another thread runs the module."""
+    return getattr(importlib.import_module(module), name)
 
 
 def pack(
@@ -146,11 +150,16 @@ class Arrival:
     ) -> None:
         self.head, self.sender = head, sender
         self._rrefs = rrefs
+        self._buffers: list[Any] = []
         self._error: Exception | None = None
         try:
             self._buffers = sender.borrower.borrow(head.loan) if head.loan else buffers
         except OSError as error:
             self._error = sender.failure("reading a message") if sender.has_ended() else error
+
+    def size(self) -> int:
+        """Before `unpack`."""
+        return len(self.head.stream or b"") + sum(map(len, self._buffers))
 
     def unpack(self) -> Any:
         """Once only, after which the result alone holds the loan and the RRefs."""
