@@ -158,12 +158,17 @@ static outcome post_bytes(exchange *self, PyObject *blob, uint64_t signature)
     return result;
 }
 
-static PyObject *read_bytes(const board *b)
+static PyObject *posted_by(const board *b, int rank)
+{
+    size_t bytes = header_of(b, rank, b->round)->largest;
+    return PyBytes_FromStringAndSize(mailbox_of(b, rank, b->round), bytes);
+}
+
+static PyObject *read_bytes(const board *b, PyObject *own)
 {
     PyObject *list = PyList_New(b->size);
     for (int i = 0; list && i < b->size; i++) {
-        size_t bytes = header_of(b, i, b->round)->largest;
-        PyObject *blob = PyBytes_FromStringAndSize(mailbox_of(b, i, b->round), bytes);
+        PyObject *blob = i == b->rank ? Py_NewRef(own) : posted_by(b, i);
         PyList_SET_ITEM(list, i, blob);
         if (!blob)
             Py_CLEAR(list);
@@ -184,7 +189,7 @@ PyObject *exchange_all_gather_bytes(exchange *self, PyObject *const *args, Py_ss
     outcome result = post_bytes(self, args[1], hash_text(operation));
     PyObject *blobs = result == MISMATCHED  ? raise_mismatch(self, NULL, 0)
                       : result == ABANDONED ? abandon(self)
-                                            : read_bytes(&self->board);
+                                            : read_bytes(&self->board, args[1]);
     if (blobs && !self->tuning.courier_below)
         count(self, BY_MAILBOX, PyBytes_GET_SIZE(args[1]));
     self->runner = 0;
@@ -197,5 +202,5 @@ PyObject *exchange_swap(exchange *self, PyObject *blob)
         return PyErr_Format(PyExc_RuntimeError, "swap() is for hooks, inside a collective");
     if (!fits_mailbox(self, blob) || post_bytes(self, blob, 0) == ABANDONED)
         return NULL;
-    return read_bytes(&self->board);
+    return read_bytes(&self->board, blob);
 }

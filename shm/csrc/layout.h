@@ -6,10 +6,10 @@
  *   +--------------------------------+
  *   | seat[rank]                     |  that rank
  *   +--------------------------------+
- *   | mailbox[rank][round % 2]       |  that rank
+ *   | mailbox[rank][round % 2]       |  that rank; a pair has only two, and swaps them
  *   |   header, then mailbox_bytes   |
  *   +--------------------------------+  (page boundary)
- *   | slot[rank][round % 2]          |  that rank
+ *   | slot[rank][round % 2]          |  the same
  *   |   slot_bytes                   |
  *   +--------------------------------+
  *

@@ -5,16 +5,18 @@ static size_t mailbox_stride(size_t mailbox_bytes)
     return round_up(sizeof(header) + mailbox_bytes, LINE);
 }
 
+static size_t places(int size) { return size == 2 ? 2 : 2 * size; }
+
 static size_t mailboxes_offset(int size) { return sizeof(bell) + size * sizeof(seat); }
 
 static size_t slots_offset(int size, size_t mailbox_bytes)
 {
-    return round_up(mailboxes_offset(size) + 2 * size * mailbox_stride(mailbox_bytes), PAGE);
+    return round_up(mailboxes_offset(size) + places(size) * mailbox_stride(mailbox_bytes), PAGE);
 }
 
 size_t board_bytes(int size, size_t mailbox_bytes, size_t slot_bytes)
 {
-    return round_up(slots_offset(size, mailbox_bytes) + 2 * size * slot_bytes, PAGE);
+    return round_up(slots_offset(size, mailbox_bytes) + places(size) * slot_bytes, PAGE);
 }
 
 board board_at(char *memory, int rank, int size, size_t mailbox_bytes, size_t slot_bytes,
@@ -44,7 +46,7 @@ static bool all_have_arrived(void *subject)
 {
     roll_call *call = subject;
     const board *b = call->board;
-    while (call->next < b->size && (call->next == b->rank || has_arrived(b, call->next)))
+    while (call->next < b->size && has_arrived(b, call->next))
         call->next++;
     if (call->next < b->size)
         call->last_missed = call->next;

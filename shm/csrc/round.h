@@ -3,6 +3,10 @@
  * Arriving hands the other ranks the right to read what this rank wrote for the round. It also
  * hands back what they wrote for the round before. So once a round is complete, the other
  * mailbox and slot are free to fill, and no call needs a closing barrier.
+ *
+ * A pair of ranks swaps instead: each fills the mailbox and slot that it has just read, whose lines
+ * are then in its cache already. So no rank may read its own back once it has arrived, nor fill
+ * any bytes before it has read what came in them.
  */
 #pragma once
 
@@ -27,9 +31,15 @@ size_t board_bytes(int size, size_t mailbox_bytes, size_t slot_bytes);
 board board_at(char *memory, int rank, int size, size_t mailbox_bytes, size_t slot_bytes,
                uint32_t round);
 
+/* Which mailbox and slot a rank fills for a round. */
+static inline size_t place_of(const board *b, int rank, uint32_t round)
+{
+    return b->size == 2 ? (rank + round) % 2 : 2 * rank + round % 2;
+}
+
 static inline header *header_of(const board *b, int rank, uint32_t round)
 {
-    return (header *)(b->mailboxes + (2 * rank + round % 2) * b->mailbox_stride);
+    return (header *)(b->mailboxes + place_of(b, rank, round) * b->mailbox_stride);
 }
 
 static inline char *mailbox_of(const board *b, int rank, uint32_t round)
@@ -39,11 +49,13 @@ static inline char *mailbox_of(const board *b, int rank, uint32_t round)
 
 static inline char *slot_of(const board *b, int rank, uint32_t round)
 {
-    return b->slots + (2 * rank + round % 2) * b->slot_bytes;
+    return b->slots + place_of(b, rank, round) * b->slot_bytes;
 }
 
 static inline bool has_arrived(const board *b, int rank)
 {
+    if (rank == b->rank)
+        return true;
     header *theirs = header_of(b, rank, b->round);
     return atomic_load_explicit(&theirs->round, memory_order_acquire) == b->round; /* [round] */
 }

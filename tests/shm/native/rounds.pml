@@ -12,12 +12,21 @@
 #endif
 #define WRAP 4 /* the round counter wraps here, and starts three below */
 
+#if RANKS == 2
+#define HEADER(rank, round) (((rank) + (round)) % 2)
+#else
+#define HEADER(rank, round) (2 * (rank) + (round) % 2)
+#endif
 #ifdef ONE_SLOT
 #define SLOT(rank, round) (2 * (rank))
 #else
-#define SLOT(rank, round) (2 * (rank) + (round) % 2)
+#define SLOT(rank, round) HEADER(rank, round)
 #endif
-#define HEADER(rank, round) (2 * (rank) + (round) % 2)
+#ifdef READ_BACK
+#define READS(rank) true
+#else
+#define READS(rank) ((rank) != me)
+#endif
 
 byte header[2 * RANKS], slot[2 * RANKS];
 byte bell;
@@ -101,7 +110,7 @@ active [RANKS] proctype rank() {
 #endif
         d_step {
             done++;
-            for (i : 0 .. RANKS - 1) { assert(slot[SLOT(i, round[me])] == done) };
+            for (i : 0 .. RANKS - 1) { assert(!READS(i) || slot[SLOT(i, round[me])] == done) };
             i = 0
         }
     od

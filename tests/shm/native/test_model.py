@@ -39,3 +39,7 @@ def test_no_wake_up_is_lost_and_no_slot_is_read_at_the_wrong_time(tmp_path, rank
 )
 def test_a_planted_fault_is_caught(tmp_path, fault, symptom):
     assert f"pan:1: {symptom}" in verify(tmp_path, fault)
+
+
+def test_a_rank_of_a_pair_must_not_read_its_own_slot_back(tmp_path):
+    assert "pan:1: assertion violated" in verify(tmp_path, "RANKS=2", "READ_BACK")
