@@ -2,9 +2,6 @@
 
 #include "copy.h"
 
-/* A broadcast is cut into this many chunks, unless a round would then cost more than it saves. */
-enum { LEAST_CHUNKS = 4, LEAST_CHUNK = 16 * 1024 };
-
 /* A plan in progress. */
 typedef struct {
     const plan *plan;
@@ -219,6 +216,16 @@ static outcome run_in_slices(run *r, waiter *w, size_t bytes, size_t *largest)
     return BY_SEGMENT;
 }
 
+/* A pipeline loses one chunk's time to filling, and one round's time for each chunk. The sum is
+ * least where a chunk is the geometric mean of the whole and of the bytes that a round is worth. */
+static size_t pipeline_chunk(const board *b, size_t bytes)
+{
+    size_t round_worth = 1024 * b->size * b->size, chunk = larger(16 * 1024, b->mailbox_bytes);
+    while (chunk < bytes / chunk * round_worth)
+        chunk *= 2;
+    return chunk;
+}
+
 outcome plan_run(const plan *p, board *b, const tuning *t, waiter *w, size_t *largest)
 {
     size_t own_largest = largest_sent(p, b);
@@ -242,9 +249,7 @@ outcome plan_run(const plan *p, board *b, const tuning *t, waiter *w, size_t *la
         return run_in_slices(&r, w, own_largest, largest);
     size_t received = total_received(p, b);
     if (p->one_way) /* the sender fills the next chunk while the others empty this one */
-        r.slot_lane = smaller(r.slot_lane, round_up(larger((own_largest + received) / LEAST_CHUNKS,
-                                                           larger(LEAST_CHUNK, r.mailbox_lane)),
-                                                    LINE));
+        r.slot_lane = smaller(r.slot_lane, pipeline_chunk(b, own_largest + received));
     if (received >= t->stream_from)
         r.deliver = copy_streaming;
     return run_directly(&r, w, own_largest, largest);

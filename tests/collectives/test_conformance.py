@@ -36,9 +36,9 @@ def edges():
         return {ZMQ_CHUNK}
     lanes = {size // max(1, ranks - 1) // 32 * 32 for size in (sizes.mailbox, sizes.slot)}
     sliced_chunk = sizes.slot // ranks // 32 * 32 * ranks
-    vector_loop, reduce_block, gil_released = 1024, 4096, 128 * 1024
+    vector_loop, reduce_block, pipelined, gil_released = 1024, 4096, 16 * 1024, 128 * 1024
     found = {sizes.mailbox, sizes.slot, *lanes, sliced_chunk, sizes.slice_from}
-    found |= {vector_loop, reduce_block, gil_released}
+    found |= {vector_loop, reduce_block, pipelined, gil_released}
     if sizes.slot < 2**16:
         found |= {2 * sizes.slot, 3 * sliced_chunk, sizes.stream_from, sizes.stream_from // ranks}
     return found
