@@ -59,16 +59,21 @@ def budget_for(earlier_groups: int, free: int) -> int:
 
 
 def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
-    # Larger chunks need fewer rounds, until one no longer fits in the core's own cache.
-    slot = _power_of_two(budget // (2 * ranks), 4 * KIB, cache_bytes(2))
+    # A chunk's source, slot and target should fit in the core's own cache together, unless that
+    # makes it so small that the rounds between chunks begin to show.
+    chunk = max(cache_bytes(2) // 3, 256 * KIB)
+    slot = _power_of_two(budget // (2 * ranks), 4 * KIB, chunk)
+    # A virtual machine reports a whole last cache, although it shares that with others.
+    cache_share = min(cache_bytes(3) // ranks * 3 // 4, 8 * MIB)
     return Sizes(
         zmq_below=min(threshold, ALWAYS),
         mailbox=_power_of_two(slot // 8, 1 * KIB, 8 * KIB),
         slot=slot,
-        slice_from=cache_bytes(2) // max(1, ranks - 1),
-        stream_from=cache_bytes(3) // ranks * 3 // 4,  # about a rank's share of the last cache
+        # Slices cost a round more, and save reading every rank's whole chunk.
+        slice_from=2 * chunk // max(1, ranks - 1) ** 2,
+        stream_from=cache_share,
         ring=_power_of_two(budget // (8 * ranks**2), 128, 32 * KIB),
-        wide_ring=_power_of_two(budget // ranks**2, 4 * KIB, cache_bytes(2)),
+        wide_ring=_power_of_two(budget // ranks**2, 4 * KIB, 2 * chunk),
     )
 
 
