@@ -41,7 +41,7 @@ def test_a_multiprocessing_child_disowns_its_parents_things_and_closes_its_own(b
 import multiprocessing
 Closer(sys, Stage.GROUPS, lambda: print("parent closes"), lambda: print("child disowns"))
 child = multiprocessing.get_context("fork").Process(
-    target=Closer, args=(sys, Stage.GROUPS, lambda: print("child closes"))
+    target=Closer, args=(sys, Stage.GROUPS, lambda: print("child closes", flush=True))
 )
 child.start()
 child.join()
