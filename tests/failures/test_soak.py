@@ -9,7 +9,6 @@ import zmqdist as dist
 from tests.jobs import options_for
 
 ROUNDS = int(os.environ.get("SOAK_ROUNDS", "10000000"))
-SIZE = 4  # on at most two cores
 
 # A sleeper also wakes to look at its peers, which would turn a lost wake-up into a mere stall.
 # Here it looks so seldom that such a stall cannot be mistaken for a busy machine.
@@ -17,12 +16,13 @@ LOOK_SECONDS = 20
 
 
 def usage():
-    with open("/proc/self/statm") as statm:
-        resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE")
-    return resident, len(os.listdir("/proc/self/fd"))
+    """Library pages are left out: the kernel may evict them, which would hide a leak."""
+    with open("/proc/self/status") as status:
+        kibs = [line.split()[1] for line in status if line.startswith(("RssAnon", "RssShmem"))]
+    return 1024 * sum(map(int, kibs)), len(os.listdir("/proc/self/fd"))
 
 
-def soak(calls):
+def soak(size, calls):
     """Every call takes at least one round."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     options = options_for("segment", 10 * LOOK_SECONDS)
@@ -31,7 +31,7 @@ def soak(calls):
     dist.init_process_group(pg_options=options)
     dist.group.WORLD._link.watch.pause = LOOK_SECONDS
 
-    rank, total = dist.get_rank(), SIZE * (SIZE + 1) // 2
+    rank, total = dist.get_rank(), size * (size + 1) // 2
     common, own = random.Random(0), random.Random(rank + 1)
     small, large = np.arange(1, 9), np.arange(1, 1500)  # one mailbox; several chunks
     longest, samples, last = 0.0, [], time.monotonic()
@@ -45,13 +45,13 @@ def soak(calls):
             dist.all_reduce(array)
             factor = total
         else:
-            dist.broadcast(array, number % SIZE)
-            factor = number % SIZE + 1
+            dist.broadcast(array, number % size)
+            factor = number % size + 1
         assert array.tobytes() == (base * factor).tobytes(), f"a wrong result in call {number}"
         if draw > 0.99:  # messages sleep on a bell of their own
-            dist.send(array + rank, (rank + 1) % SIZE)
-            dist.recv(base, (rank - 1) % SIZE)
-            assert np.array_equal(base, array + (rank - 1) % SIZE)
+            dist.send(array + rank, (rank + 1) % size)
+            dist.recv(base, (rank - 1) % size)
+            assert np.array_equal(base, array + (rank - 1) % size)
 
         now = time.monotonic()
         longest, last = max(longest, now - last), now
@@ -62,14 +62,15 @@ def soak(calls):
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize("size", [2, 4])  # a pair swaps its slots; four crowd two cores
 @pytest.mark.timeout(0)  # every wait has its own limit
-def test_rounds_across_the_counters_wrap_lose_no_wake_up_and_use_nothing_up(capsys):
+def test_rounds_across_the_counters_wrap_lose_no_wake_up_and_use_nothing_up(capsys, size):
     start = time.monotonic()
-    results = dist.launch(soak, SIZE, (ROUNDS,))
+    results = dist.launch(soak, size, (size, ROUNDS))
     growth = max(samples[-1][0] - samples[0][0] for _, samples in results)
     with capsys.disabled():
         print(
-            f"\n{ROUNDS} calls on {SIZE} ranks in {time.monotonic() - start:.0f} s; longest call "
+            f"\n{ROUNDS} calls on {size} ranks in {time.monotonic() - start:.0f} s; longest call "
             f"{max(longest for longest, _ in results):.3f} s; memory grew by {growth} B at most"
         )
     assert growth < 2**20
