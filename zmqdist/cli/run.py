@@ -7,8 +7,9 @@ import signal
 import sys
 from collections.abc import Iterator
 
+from zmqdist.host.variables import shm_threshold_variable
 from zmqdist.launcher.job import Job
-from zmqdist.units import to_bytes, variable
+from zmqdist.units import variable
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
@@ -21,8 +22,7 @@ def run(arguments: argparse.Namespace, size: int) -> int:
     if not arguments.module and not os.path.isfile(program[0]):
         advice = "; leave that word out" if program[0] in ("python", "python3") else ""
         raise ValueError(f"there is no script {program[0]!r}{advice}")
-    if threshold := variable("ZMQDIST_SHM_THRESHOLD"):
-        to_bytes(threshold, "ZMQDIST_SHM_THRESHOLD")  # one line now, not a traceback on each rank
+    shm_threshold_variable()  # a bad value gets one line now, not a traceback on each rank
     kind = "module" if arguments.module else "script"
     job = Job([kind, *program], size, tolerates=lambda _: arguments.keep_going, pin=arguments.pin)
     received: list[int] = []

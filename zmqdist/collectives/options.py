@@ -3,8 +3,9 @@
 import copy
 from typing import Any
 
+from zmqdist.host.variables import shm_threshold_variable
 from zmqdist.transports.table import DEFAULT_THRESHOLD
-from zmqdist.units import Timeout, to_bytes, to_seconds, variable
+from zmqdist.units import Timeout, to_bytes, to_seconds
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -29,8 +30,8 @@ class Options:
     def threshold(self) -> int:
         if self.shm_threshold is not None:
             return to_bytes(self.shm_threshold, "shm_threshold")
-        text = variable("ZMQDIST_SHM_THRESHOLD")
-        return DEFAULT_THRESHOLD if text is None else to_bytes(text, "ZMQDIST_SHM_THRESHOLD")
+        threshold = shm_threshold_variable()
+        return DEFAULT_THRESHOLD if threshold is None else threshold
 
 
 def settle(given: Any, timeout: Timeout | None, shm_threshold: int | str | None = None) -> Options:

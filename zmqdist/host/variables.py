@@ -2,6 +2,8 @@
 
 import os
 
+from zmqdist.units import to_bytes, variable
+
 KNOWN = (
     "ZMQDIST_HOST_ID",
     "ZMQDIST_PORTABLE",
@@ -12,11 +14,16 @@ KNOWN = (
 )
 
 
+def shm_threshold_variable() -> int | None:
+    text = variable("ZMQDIST_SHM_THRESHOLD")
+    return None if text is None else to_bytes(text, "ZMQDIST_SHM_THRESHOLD")
+
+
 def misspellings() -> list[str]:
     """A sentence for each variable that is nearly one of ours, or has a value that is not."""
     sentences = []
-    portable = os.environ.get("ZMQDIST_PORTABLE", "").strip().lower()
-    if portable not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+    portable = (variable("ZMQDIST_PORTABLE") or "0").lower()
+    if portable not in ("0", "false", "no", "off", "1", "true", "yes", "on"):
         sentences.append(f"ZMQDIST_PORTABLE={portable} has no effect; write 1 or 0")
     for name in os.environ:
         if name.upper().startswith("ZMQ") and name not in KNOWN:
