@@ -44,6 +44,12 @@ class Call:
         if self.details:
             self.details.update(reply_bytes=reply.size(), reply_transport=reply.head.transport)
 
+    def end_trace(self, error: BaseException | None) -> None:
+        """Only the first time counts: a call that has timed out ends again with its reply."""
+        on_end, self.on_end = self.on_end, None
+        if on_end:
+            on_end(error)
+
     @property
     def name(self) -> str:
         return getattr(self.function, "__qualname__", None) or type(self.function).__name__
@@ -113,9 +119,7 @@ class Calls:
 
     def end(self, call: Call, value: Any = None, error: BaseException | None = None) -> None:
         future, call.future, call.keeps = call.future, None, []
-        on_end, call.on_end = call.on_end, None
-        if on_end:
-            on_end(error)
+        call.end_trace(error)
         if call.scope:
             call.scope.call_ends()
         if future:
@@ -138,9 +142,7 @@ class Calls:
 
     def time_out(self, call: Call, cause: BaseException | None = None) -> None:
         """Nobody waits for the call any more, because of its deadline or another `cause`."""
-        on_end, call.on_end = call.on_end, None
-        if on_end:
-            on_end(cause or call.timeout())
+        call.end_trace(cause or call.timeout())
         if future := call.future:
             future._offer(None, call.timeout())
         self.awaited.discard(call)
