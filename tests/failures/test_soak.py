@@ -22,7 +22,7 @@ def usage():
     return 1024 * sum(map(int, kibs)), len(os.listdir("/proc/self/fd"))
 
 
-def soak(size, calls):
+def soak(calls):
     """Every call takes at least one round."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     options = options_for("segment", 10 * LOOK_SECONDS)
@@ -31,7 +31,8 @@ def soak(size, calls):
     dist.init_process_group(pg_options=options)
     dist.group.WORLD._link.watch.pause = LOOK_SECONDS
 
-    rank, total = dist.get_rank(), size * (size + 1) // 2
+    rank, size = dist.get_rank(), dist.get_world_size()
+    total = size * (size + 1) // 2
     common, own = random.Random(0), random.Random(rank + 1)
     small, large = np.arange(1, 9), np.arange(1, 1500)  # one mailbox; several chunks
     longest, samples, last = 0.0, [], time.monotonic()
@@ -66,7 +67,7 @@ def soak(size, calls):
 @pytest.mark.timeout(0)  # every wait has its own limit
 def test_rounds_across_the_counters_wrap_lose_no_wake_up_and_use_nothing_up(capsys, size):
     start = time.monotonic()
-    results = dist.launch(soak, size, (size, ROUNDS))
+    results = dist.launch(soak, size, (ROUNDS,))
     growth = max(samples[-1][0] - samples[0][0] for _, samples in results)
     with capsys.disabled():
         print(
