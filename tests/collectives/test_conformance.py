@@ -151,9 +151,8 @@ def conform():
     return shm.vector_level(), dist.transport_stats()
 
 
-@pytest.mark.parametrize(
-    ("transport", "size"), [*itertools.product(TRANSPORTS, (1, 2, 3, 5)), (None, 2), (None, 3)]
-)
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("transport", SETTINGS)
 def test_collectives_equal_numpy(transport, size):
     for _, stats in on_ranks(size, conform, transport=transport):
         used = {name for name, counts in stats.items() if counts["bytes"]}
