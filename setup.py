@@ -13,9 +13,9 @@ setup(
     ext_modules=[
         Extension(
             "shm._core",
-            sources=sorted(glob("shm/csrc/*.c")),
-            depends=sorted(glob("shm/csrc/*.h")),
-            include_dirs=[numpy.get_include()],
+            sources=sorted(glob("shm/csrc/*/*.c")),
+            depends=sorted(glob("shm/csrc/*/*.h")),
+            include_dirs=["shm/csrc", numpy.get_include()],
             extra_compile_args=[
                 "-std=gnu11",
                 "-O3",

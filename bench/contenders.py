@@ -10,6 +10,16 @@ from pathlib import Path
 
 WORKER = Path(__file__).with_name("worker.py")
 MPIS = {"Open MPI": "openmpi", "MPICH": "mpich"}
+LIBRARIES = {  # as worker.py calls them
+    "zmqdist": "numpy",
+    "zmq transport": "numpy",
+    "copy": "numpy",
+    "tensors": "tensors",
+    "torch.distributed": "zmqdist",
+    "null backend": "null",
+    "gloo": "gloo",
+    **dict.fromkeys(MPIS, "mpi"),
+}
 BATCH_SECONDS = 0.03
 
 
@@ -38,14 +48,13 @@ def environment(**more):
 
 
 class Contender:
-    """A library, zmqdist held to its "zmq transport", or "copy", which is the floor."""
+    """The ranks of one of `LIBRARIES`. "copy" is a plain copy, which is the floor."""
 
     def __init__(self, name, ranks):
         launcher = mpi_command(name, ranks) if name in MPIS else zmqdist_command(ranks)
-        library = "mpi" if name in MPIS else "gloo" if name == "gloo" else "zmqdist"
         settings = {"ZMQDIST_SHM_THRESHOLD": "1 TiB"} if name == "zmq transport" else {}
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/s", backlog=64) as door:
-            command = [*launcher, WORKER, library, door.address]
+            command = [*launcher, WORKER, LIBRARIES[name], door.address]
             self._job = subprocess.Popen(
                 command, env=environment(**settings), stdin=subprocess.DEVNULL
             )

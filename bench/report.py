@@ -11,7 +11,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from zmqdist.transports import table as transport_table
+from zmqdist.transports import tuning
 from zmqdist.units import GIB, MIB, format_bytes
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -32,14 +32,25 @@ def ratios(medians):
     ours = medians["zmqdist"]
     peers = {"MPI": min((medians[name] for name in MPIS if name in medians), default=None)}
     peers |= {k: v for k, v in medians.items() if k not in ("zmqdist", "zmq transport", *MPIS)}
-    return {name: value / ours for name, value in peers.items() if value}
+    return {f"vs {name}": value / ours for name, value in peers.items() if value}
+
+
+def everyday_ratios(medians):
+    """Each of zmqdist's three paths against the peer that a user of that path would have."""
+    mpi = min(medians[name] for name in MPIS)
+    return {
+        "numpy vs MPI": mpi / medians["zmqdist"],
+        "tensors vs MPI": mpi / medians["tensors"],
+        "torch.distributed vs gloo": medians["gloo"] / medians["torch.distributed"],
+    }
 
 
 def markdown(rows):
     names = list(dict.fromkeys(["zmqdist"] + [name for row in rows for name in row["medians"]]))
-    by_row = [ratios(row["medians"]) for row in rows]
+    table = rows[0]["table"]
+    by_row = [(everyday_ratios if table == "everyday" else ratios)(r["medians"]) for r in rows]
     peers = list(dict.fromkeys(peer for each in by_row for peer in each))
-    lines = [["", *names, *(f"vs {peer}" for peer in peers)]]
+    lines = [["", *names, *peers]]
     lines.append(["---"] + ["--:"] * (len(names) + len(peers)))
     for row, each in zip(rows, by_row, strict=True):
         medians = row["medians"]
@@ -48,7 +59,7 @@ def markdown(rows):
             + [figure(medians[name], row["unit"]) if name in medians else "" for name in names]
             + [times(each[peer]) if peer in each else "" for peer in peers]
         )
-    if rows[0]["table"] in ("grid", "crowded"):
+    if table in ("grid", "crowded", "everyday"):
         means = [statistics.geometric_mean(e[peer] for e in by_row if peer in e) for peer in peers]
         lines.append(
             ["**geometric mean**", *[""] * len(names), *(f"**{times(m)}**" for m in means)]
@@ -64,7 +75,7 @@ def plot(rows):
     from matplotlib.figure import Figure
 
     picture = Figure(figsize=(12, 4), layout="constrained")
-    mailbox = transport_table.sizes_for(2, 0, transport_table.budget_for(0, GIB)).mailbox
+    mailbox = tuning.sizes_for(2, 0, tuning.budget_for(0, GIB)).mailbox
     operations = ("broadcast", "all_gather", "all_reduce")
     for axes, operation in zip(picture.subplots(1, 3, sharey=True), operations, strict=True):
         cells = [row for row in rows if row["operation"] == operation]

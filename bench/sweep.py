@@ -1,4 +1,4 @@
-"""Times the alternatives for each size in zmqdist/transports/table.py.
+"""Times the alternatives for each size in zmqdist/transports/tuning.py.
 
     python -m bench.sweep [--ranks N] [SETTING ...]
 
@@ -31,7 +31,7 @@ SWEEPS = {  # the values to try, on which operations and sizes
         [16 * KIB, 64 * KIB, 256 * KIB, MIB, 16 * MIB, 128 * MIB],
     ),
     "stream_from": ([0, NEVER], MOVES[:2], [MIB, 2 * MIB, 4 * MIB, 8 * MIB, 16 * MIB, 128 * MIB]),
-    "wide_ring": (
+    "bulk_ring": (
         [n * KIB for n in (64, 256, 512, 2048)],
         ["ping_pong"],
         [64 * KIB, MIB, 16 * MIB],
@@ -66,7 +66,7 @@ def sweep(setting):
     groups = []
     for value in values:
         options = dist.ProcessGroup.Options()
-        options._sizes = vars_of(dist.group.WORLD._link.sizes) | {setting: value}
+        options._sizes = vars_of(dist.group.WORLD._communicator.sizes) | {setting: value}
         groups.append(dist.new_group(pg_options=options))
     lines = [
         f"{setting:24}"

@@ -2,8 +2,10 @@
 
     worker.py LIBRARY SOCKET
 
+LIBRARY is "mpi"; zmqdist on "numpy" or on "tensors"; or a backend of torch.distributed.
 It imports only numpy and its own library, so that it runs in the MPI environments too. Every
-library is called the same way: a `functools.partial` with positional arguments, in a loop.
+library is called the same way, in a loop: through a `functools.partial` with positional arguments,
+or through a small function where a step takes several calls.
 """
 
 import itertools
@@ -18,9 +20,9 @@ import numpy as np
 class Distributed:
     """zmqdist and torch.distributed, which share their API."""
 
-    def __init__(self, dist, wrap):
+    def __init__(self, dist, wrap, backend="gloo"):
         self.dist, self.wrap = dist, wrap
-        dist.init_process_group("gloo")
+        dist.init_process_group(backend)
         self.rank, self.size, self.barrier = dist.get_rank(), dist.get_world_size(), dist.barrier
 
     def broadcast(self, array, root):
@@ -50,6 +52,39 @@ class Distributed:
 
     def values(self, value):
         return partial(self.dist.all_gather_values, value)
+
+    def async_all_reduce(self, array):
+        all_reduce, array = self.dist.all_reduce, self.wrap(array)
+        return lambda: all_reduce(array, async_op=True).wait()
+
+    def halo(self, output, array):
+        irecv, isend, peer = self.dist.irecv, self.dist.isend, 1 - self.rank
+        output, array = self.wrap(output), self.wrap(array)
+
+        def exchange():
+            receive, send = irecv(output, peer), isend(array, peer)
+            receive.wait()
+            send.wait()
+
+        return exchange
+
+    def broadcast_object(self, value, root):
+        broadcast = self.dist.broadcast_object_list
+
+        def call():
+            broadcast(box := [value], root)
+            return box[0]
+
+        return call
+
+    def all_gather_object(self, value):
+        all_gather, size = self.dist.all_gather_object, self.size
+
+        def call():
+            all_gather(values := [None] * size, value)
+            return values
+
+        return call
 
 
 class Mpi:
@@ -85,18 +120,62 @@ class Mpi:
     def values(self, value):
         return partial(self.world.allgather, value)
 
+    all_gather_object = values
+
+    def async_all_reduce(self, array):
+        all_reduce, in_place = self.world.Iallreduce, self.in_place
+        return lambda: all_reduce(in_place, array).Wait()
+
+    def halo(self, output, array):
+        irecv, isend, peer = self.world.Irecv, self.world.Isend, 1 - self.rank
+
+        def exchange():
+            receive, send = irecv(output, peer), isend(array, peer)
+            receive.Wait()
+            send.Wait()
+
+        return exchange
+
+    def broadcast_object(self, value, root):
+        return partial(self.world.bcast, value, root)
+
+
+def register_null_backend(torch):
+    """One that does nothing, to show what torch.distributed itself costs."""
+
+    class Done(torch.distributed.Work):
+        def wait(self, timeout=None):
+            return True
+
+    class Null(torch.distributed.ProcessGroup):
+        def allreduce(self, tensors, opts=None):
+            return Done()
+
+        def barrier(self, opts=None):
+            return Done()
+
+    torch.distributed.Backend.register_backend(
+        "null", lambda store, rank, size, timeout: Null(rank, size), devices=["cpu"]
+    )
+
 
 def connect(library):
     if library == "mpi":
         return Mpi()
-    if library == "gloo":
-        import torch
-        import torch.distributed
+    if library == "numpy":
+        import zmqdist
 
-        return Distributed(torch.distributed, torch.from_numpy)
-    import zmqdist
+        return Distributed(zmqdist, lambda array: array)
+    import torch
+    import torch.distributed
 
-    return Distributed(zmqdist, lambda array: array)
+    if library == "tensors":
+        import zmqdist
+
+        return Distributed(zmqdist, torch.from_numpy)
+    if library == "null":
+        register_null_backend(torch)
+    return Distributed(torch.distributed, torch.from_numpy, backend=library)
 
 
 def pattern(rank, count):
@@ -109,6 +188,7 @@ def prepare(library, operation, size):
     rank, ranks, count = library.rank, library.size, size // 4
     others = range(ranks)
     array = pattern(rank, count)
+    record = {"rank": rank, "loss": 0.25, "name": "step"}
     match operation:
         case "barrier":
             return [library.barrier]
@@ -117,8 +197,18 @@ def prepare(library, operation, size):
 
             output = np.ones_like(array)
             return [partial(shm.copy, output, array, size >= 2**23)]
-        case "all_gather_values":
-            call = library.values({"rank": rank, "loss": 0.25, "name": "step"})
+        case "unchecked_all_reduce":
+            return [library.all_reduce(array)]
+        case "broadcast_object":
+            value = record | {"weights": array} if size else record
+            calls = [library.broadcast_object(value, root) for root in others]
+            for root, call in enumerate(calls):
+                received = call()
+                assert received["rank"] == root
+                assert not size or np.array_equal(received["weights"], pattern(root, count))
+            return calls
+        case "all_gather_values" | "all_gather_object":
+            call = (library.values if "values" in operation else library.all_gather_object)(record)
             assert [value["rank"] for value in call()] == list(others)
             return [call]
         case "broadcast":
@@ -137,12 +227,14 @@ def prepare(library, operation, size):
             calls[1]()
             assert np.array_equal(array, pattern(1, count))
             return calls
-        case "all_reduce":
-            call = library.all_reduce(array)
+        case "all_reduce" | "async_all_reduce":
+            call = getattr(library, operation)(array)
             call()
             assert np.array_equal(array, sum(pattern(other, count) for other in others))
             array[:] = 0  # so that repeating it does not overflow
             return [call]
+        case "halo":
+            expected = pattern(1 - rank, count)
         case "all_gather" | "all_gather_list":
             expected = np.concatenate([pattern(other, count) for other in others])
         case "reduce_scatter" | "all_to_all":

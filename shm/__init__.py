@@ -17,7 +17,8 @@ except ModuleNotFoundError:
             f"run 'pip install -e .' in {os.path.dirname(os.path.dirname(__file__))}"
         ) from None
 
-from shm._core import MAX_RANKS, Exchange, board_bytes, choose_vectors, copy, vector_level
+from shm._core import MAX_RANKS, board_bytes, choose_vectors, copy, vector_level
+from shm.exchange import Exchange
 from shm.segment import Segment, free_bytes, sweep
 
 choose_vectors(os.environ.get("ZMQDIST_PORTABLE", "").strip().lower() in ("1", "true", "yes", "on"))

@@ -1,11 +1,13 @@
-from typing import Any, Final, Protocol, final
+from collections.abc import Callable
+from typing import Any, Final, Generic, TypeVar, final
 
-from numpy import dtype, uint8
+from numpy import uint8
 from numpy.typing import NDArray
 
+_W = TypeVar("_W", bound=Request)
+_Rank = int | None
+
 MAX_RANKS: Final[int]
-MESSAGE_HEADER: Final[str]
-"""A `struct` format: tag, bytes, dtype code, item size, dtype kind, lane."""
 
 def board_bytes(size: int, mailbox_bytes: int, slot_bytes: int, /) -> int:
     """The zeroed memory that an `Exchange` among `size` ranks needs."""
@@ -21,158 +23,260 @@ def choose_vectors(portable: bool, /) -> None: ...
 def vector_level() -> str:
     """The copy and reduce loops in use: "avx2" or "portable"."""
 
-class _Hooks(Protocol):
-    def check(self, waited: float, /) -> float:
-        """Called between sleeps. Raise to give up, or return the seconds to sleep next."""
+def rings_bytes(size: int, ring_bytes: int, /) -> int:
+    """The zeroed memory that the eager rings among `size` ranks need."""
 
-    def explain(self, arguments: tuple[Any, ...], /) -> Exception:
-        """The ranks' calls differ. Return the error to raise; the exchange stays usable."""
+def is_plain(value: object, /) -> bool:
+    """Whether it is a small tree of built-in values, which any pickler would write alike."""
 
-    def carry(
-        self,
-        sends: list[NDArray[uint8]],
-        receives: list[NDArray[uint8]],
-        largest: int,
-        dtype: dtype[Any],
-        op: int,
-        /,
-    ) -> None:
-        """Move pieces below `courier_below`. If `op` is not -1, reduce into the own receive."""
+def details(request: Request, /) -> tuple[bool, dict[str, Any], dict[str, Any]]:
+    """The fields of the classes in requests.py."""
 
-@final
-class Exchange:
-    """One rank's place on a board of shared memory, and the collectives over it.
+def pieces(request: Request, /) -> tuple[list[NDArray[uint8]], list[NDArray[uint8]]]:
+    """Views of what a pending collective sends to each rank, and where it puts what it gets.
 
-    A collective returns False, having done nothing, unless its arrays are contiguous numpy arrays
-    that fit together and the exchange is free for this thread. `op` counts from 0 through SUM,
-    AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR. A `root` is one of `names`.
+    A reduction has only this rank's own receive. A send has its payload as the only piece.
     """
 
-    closed: bool
-    """Calls are declined. Set by `leave`, and when a call is given up half way."""
-    owner: int
-    """If not 0, the only thread whose calls are accepted."""
-    contended: bool
-    """Others are waiting, so turns are passed on by the caller and not by the two methods."""
+class Request:
+    """A collective, a send or a receive that an engine has been asked for."""
+
+    def wait(self, timeout: Any = None) -> bool: ...
+    def is_completed(self) -> bool: ...
+    def exception(self) -> BaseException | None: ...
+    def _await(self, seconds: float | None, /) -> bool:
+        """Wait, without raising the request's error. Returns whether it was done in time."""
+
+    def _results(self) -> list[Any]:
+        """The arrays that the request writes, or what its task has returned."""
+
+    def _add_callback(self, callback: Callable[[], object], /) -> bool:
+        """Have the background thread call it when the request is done; False if that is now."""
+
+@final
+class Engine(Generic[_W]):
+    """One rank's collectives and messages in one group. Any thread may use it.
+
+    The memory starts as zeros, and holds `board_bytes`, then `rings_bytes`, then a bulk ring for
+    each ordered pair of ranks. Each of those is reserved in the file `fd` before its first use.
+    An `external` engine shares no memory, and leaves all transport to its hooks.
+
+    `checks` convert unusual arguments and raise for wrong ones. `hooks` do the rest of what needs
+    Python, and are never called under the engine's lock:
+
+    check(awaited, waited) -> seconds until the next check
+        Called while a wait drags on, and when a rank leaves or dies. To give up, call `end`.
+        `awaited` may be None. `waited` is 0 if the wait has a time limit of its own.
+    failure() -> exception
+        Why the engine has ended, for a request that was aborted or refused.
+    explain(request), explain_message(request) -> exception
+        The ranks' calls differ. The first may use `swap`.
+    carry(request) -> exception or None
+        Move the `pieces` of a collective, if they are below `external_below` or the engine is
+        external. It may use `swap`.
+    send_payload(request), fetch_payload(request)
+        The same for a message. The second passes the payload to `deliver`.
+    transfer(request)
+        An external engine has started a message. Call `deliver` once a send has gone, and
+        `inject` for each message that comes.
+    refuse_to_wait(request, seconds)
+        Raise, because the timeout of a `wait` has run out.
+    start_thread()
+        Start a thread that calls `serve`.
+    trace(request, error)
+        Called by a `traced` engine for each request that is done.
+
+    A root or a peer is given as a global rank and a group rank, one of which is None. With
+    `async_op` a call returns a `work_type`; otherwise it waits. A timeout counts from the call.
+    """
 
     def __new__(
         cls,
         memory: Any,
         rank: int,
-        names: tuple[int, ...],
-        hooks: _Hooks,
+        global_ranks: tuple[int, ...],
+        hooks: Any,
+        checks: Any,
         mailbox_bytes: int,
         slot_bytes: int,
         *,
-        courier_below: int = 0,
+        work_type: type[_W] = ...,
+        eager_bytes: int = 0,
+        bulk_bytes: int = 0,
+        eager_limit: int = 0,
+        fd: int = ...,
+        external_below: int = 0,
         slice_from: int = ...,
         stream_from: int = ...,
-        crowded: bool = False,
+        oversubscribed: bool = False,
         first_round: int = 0,
-    ) -> Exchange: ...
+        traced: bool = False,
+        external: bool = False,
+    ) -> Engine[_W]: ...
     @property
-    def runner(self) -> int:
-        """The thread that is inside a call, or 0."""
+    def ended(self) -> bool: ...
     @property
-    def operation(self) -> str:
-        """The name of that call."""
+    def collectives_started(self) -> int: ...
     @property
-    def started(self) -> int:
-        """How many calls have begun."""
+    def messages_started(self) -> int: ...
 
-    def barrier(self) -> bool: ...
-    def broadcast(self, array: Any, root: Any, /) -> bool: ...
-    def all_reduce(self, array: Any, op: Any, /) -> bool: ...
-    def reduce(self, array: Any, op: Any, root: Any, /) -> bool: ...
-    def all_gather(self, outputs: Any, input: Any, /) -> bool: ...
-    def all_gather_single(self, output: Any, input: Any, /) -> bool: ...
-    def gather(self, outputs_or_none: Any, input: Any, root: Any, /) -> bool: ...
-    def scatter(self, output: Any, inputs_or_none: Any, root: Any, /) -> bool: ...
-    def reduce_scatter(self, output: Any, inputs: Any, op: Any, /) -> bool: ...
-    def reduce_scatter_single(self, output: Any, input: Any, op: Any, /) -> bool: ...
-    def all_to_all(self, outputs: Any, inputs: Any, /) -> bool: ...
-    def all_to_all_single(self, output: Any, input: Any, /) -> bool: ...
-    def all_gather_bytes(self, operation: str, blob: bytes, /) -> list[bytes] | None:
-        """Every rank's blob, each up to a mailbox long; None if declined."""
+    # Collectives
+    def barrier(self, async_op: bool, timeout: float | None = None, /) -> _W | None: ...
+    def broadcast(
+        self,
+        array: Any,
+        src: _Rank,
+        group_src: _Rank,
+        async_op: bool,
+        timeout: float | None = None,
+        /,
+    ) -> _W | None: ...
+    def all_reduce(
+        self, array: Any, op: Any, async_op: bool, timeout: float | None = None, /
+    ) -> _W | None: ...
+    def reduce(
+        self,
+        array: Any,
+        op: Any,
+        dst: _Rank,
+        group_dst: _Rank,
+        async_op: bool,
+        timeout: float | None = None,
+        /,
+    ) -> _W | None: ...
+    def all_gather(
+        self, outputs: Any, input: Any, async_op: bool, timeout: float | None = None, /
+    ) -> _W | None: ...
+    def all_gather_single(
+        self, output: Any, input: Any, async_op: bool, timeout: float | None = None, /
+    ) -> _W | None: ...
+    def gather(
+        self,
+        outputs: Any,
+        input: Any,
+        dst: _Rank,
+        group_dst: _Rank,
+        async_op: bool,
+        timeout: float | None = None,
+        /,
+    ) -> _W | None: ...
+    def scatter(
+        self,
+        output: Any,
+        inputs: Any,
+        src: _Rank,
+        group_src: _Rank,
+        async_op: bool,
+        timeout: float | None = None,
+        /,
+    ) -> _W | None: ...
+    def reduce_scatter(
+        self, output: Any, inputs: Any, op: Any, async_op: bool, timeout: float | None = None, /
+    ) -> _W | None: ...
+    def reduce_scatter_single(
+        self, output: Any, input: Any, op: Any, async_op: bool, timeout: float | None = None, /
+    ) -> _W | None: ...
+    def all_to_all(
+        self, outputs: Any, inputs: Any, async_op: bool, timeout: float | None = None, /
+    ) -> _W | None: ...
+    def all_to_all_single(
+        self,
+        output: Any,
+        input: Any,
+        output_sizes: Any,
+        input_sizes: Any,
+        async_op: bool,
+        timeout: float | None = None,
+        /,
+    ) -> _W | None: ...
+    def run_task(
+        self,
+        operation: str,
+        task: Callable[[], Any],
+        async_op: bool,
+        timeout: float | None = None,
+        /,
+    ) -> Any:
+        """Call `task` at this place in the order of collectives; those that it starts run at once.
 
-    def swap(self, blob: bytes, /) -> list[bytes]:
-        """The same without any check, for hooks to use inside a call."""
+        It should return an exception that every rank meets alike. One that it raises ends the
+        engine, since this rank may then be out of step.
+        """
 
-    def take_turn(self) -> bool:
-        """Become the `owner`, if the exchange is free and not `contended`."""
+    def all_gather_bytes(
+        self,
+        operation: str,
+        string: bytes,
+        more: bool,
+        then: Callable[[list[bytes]], Any] | None,
+        /,
+    ) -> Any:
+        """Every rank's string, each up to a mailbox long, in one round.
 
-    def end_turn(self) -> bool:
-        """Stop being the `owner`. False, with nothing done, if it is `contended`."""
+        If any rank has `more`, all go on to run `then(strings)` as a task, and return its result.
+        """
 
-    def missing(self) -> list[int]:
-        """The ranks that a call in progress waits for."""
+    def swap(self, string: bytes, /) -> list[bytes]:
+        """The same without any check, for hooks to use inside a collective."""
 
-    def release(self) -> bool:
-        """Close, and let go of the memory. False, with the memory still held, during a call."""
+    # Messages
+    def send(self, array: Any, dst: _Rank, group_dst: _Rank, tag: int, /) -> None: ...
+    def recv(self, array: Any, src: _Rank, group_src: _Rank, tag: int, /) -> int:
+        """Returns the sender's global rank."""
 
-    def leave(self) -> None: ...
-    def has_left(self, rank: int, /) -> bool: ...
-    def write_note(self, note: bytes, /) -> None:
+    def isend(self, array: Any, dst: _Rank, group_dst: _Rank, tag: int, /) -> _W: ...
+    def irecv(self, array: Any, src: _Rank, group_src: _Rank, tag: int, /) -> _W: ...
+    def prepare(self, sends: bool, array: Any, peer: _Rank, group_peer: _Rank, tag: int, /) -> _W:
+        """Check an `isend` or an `irecv`, and leave starting it to `start`."""
+
+    def start(self, request: _W, /) -> _W: ...
+    def send_bytes(self, data: Any, group_dst: int, tag: int, /) -> None:
+        """Unlike `send`, this takes negative tags."""
+
+    def recv_bytes(self, group_src: _Rank, tag: int, /) -> tuple[int, NDArray[uint8]]:
+        """The sender's group rank, and a message of any length."""
+
+    def deliver(self, request: Request, payload: Any = ..., /) -> None: ...
+    def inject(self, source: int, tag: int, dtype: int, item_size: int, payload: Any, /) -> None:
+        """Match a message that has reached an external engine."""
+
+    # Progress
+    def poll(self) -> bool:
+        """Move a few chunks if that needs no waiting. Returns whether more might move."""
+
+    def drain(self, seconds: float, /) -> bool:
+        """Wait for every collective and send, unless this thread is inside one. False if late."""
+
+    def serve(self) -> None:
+        """Be the background thread, until the engine has ended or has been idle for a while."""
+
+    def end(self) -> None:
+        """Abort every request, refuse later ones, and tell the other ranks."""
+
+    def close(self) -> bool:
+        """End, and let go of the memory. False if that must wait for a call to return."""
+
+    def disown(self) -> None:
+        """In a forked child: refuse every call, and touch nothing that the parent uses."""
+
+    # For finding out why a wait drags on
+    def left(self) -> list[int]: ...
+    def died(self) -> list[int]:
+        """The ranks whose death the kernel has reported."""
+
+    def write_record(self, record: bytes, /) -> None:
         """Leave up to 504 bytes for the others to read once this rank has left or died."""
 
-    def read_note(self, rank: int, /) -> bytes: ...
-    def waits(self) -> list[float]:
-        """Seconds waited for each rank since this was last called. The first call starts that."""
+    def read_record(self, rank: int, /) -> bytes: ...
+    def head(self) -> tuple[Request, list[int], float] | None:
+        """The first collective in the queue, the ranks that it waits for, and for how long."""
+
+    def collectives(self) -> list[Request]: ...
+    def messages(self) -> list[Request]:
+        """These two list the requests that are not done."""
+
+    def unexpected(self, source: _Rank, /) -> list[tuple[int, int]]:
+        """The source and tag of the first few messages that no receive has asked for."""
 
     def carried(self) -> tuple[tuple[int, int], ...]:
-        """Calls and bytes by courier, mailbox and segment."""
-
-def rings_bytes(size: int, ring_bytes: int, /) -> int:
-    """The zeroed memory that `Rings` among `size` ranks need, wide rings apart."""
-
-def dtype_code(array: Any, /) -> int:
-    """A number that is equal for arrays whose bytes mean the same."""
-
-@final
-class Rings:
-    """One rank's ends of the byte streams between every two ranks: a narrow and a wide one.
-
-    The wide ring from `a` to `b` lies at `(a * size + b) * wide_bytes` in `wide_memory`. It is
-    untouched until `widen`, so its memory need not be reserved before that.
-    """
-
-    idle: bool
-    """Whether `send` and `recv` may act. Clear it while the other methods are in use."""
-
-    def __new__(
-        cls,
-        memory: Any,
-        wide_memory: Any,
-        rank: int,
-        names: tuple[int, ...],
-        ring_bytes: int,
-        wide_bytes: int,
-        inline_bytes: int,
-        courier_below: int,
-        crowded: bool,
-    ) -> Rings: ...
-    @property
-    def moves(self) -> int:
-        """Changes whenever this rank writes or reads."""
-
-    def send(self, array: Any, name: Any, tag: Any, /) -> bool:
-        """Write a whole message if there is room for it now. Otherwise do nothing."""
-
-    def recv(self, array: Any, name: Any, tag: Any, /) -> bool:
-        """Read a whole message if the next one fits and comes soon. Otherwise do nothing."""
-
-    def widen(self, to: int, /) -> None: ...
-    def write(self, to: int, wide: bool, data: Any, /) -> int:
-        """As much as fits; returns how much that was."""
-
-    def read(self, source: int, wide: bool, into: Any, /) -> int: ...
-    def unread(self, source: int, to: int, /) -> int:
-        """The bytes in a narrow ring."""
-
-    def activity(self) -> int:
-        """Changes whenever another rank writes to this one or reads from it."""
-
-    def doze(self, activity: int, seconds: float, /) -> bool:
-        """Wait until `activity()` differs. False if the time ran out first."""
-
-    def release(self) -> bool: ...
+        """Collectives and their bytes: by `carry`, through the mailboxes, and through the slots."""

@@ -69,21 +69,21 @@ class Segment:
 
     @property
     def size(self) -> int:
-        return os.fstat(self._fileno()).st_size
+        return os.fstat(self.fileno()).st_size
 
     def reserve(self, offset: int, length: int) -> None:
         """Back a range with memory, growing the segment if need be. Touch only reserved ranges."""
         if length:
-            os.posix_fallocate(self._fileno(), offset, length)
+            os.posix_fallocate(self.fileno(), offset, length)
 
     def grow(self, size: int) -> None:
         """Make room to map `size` bytes, without reserving any."""
-        os.ftruncate(self._fileno(), max(size, self.size))
+        os.ftruncate(self.fileno(), max(size, self.size))
 
     def map(self, offset: int = 0, length: int = 0, *, writable: bool = True) -> mmap.mmap:
         """Map a range, or all of it. The mapping outlives `close`."""
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        return mmap.mmap(self._fileno(), length, access=access, offset=offset)
+        return mmap.mmap(self.fileno(), length, access=access, offset=offset)
 
     def unlink(self) -> None:
         """Remove the name, if nobody has yet."""
@@ -103,7 +103,8 @@ class Segment:
         self.unlink()
         self.close()
 
-    def _fileno(self) -> int:
+    def fileno(self) -> int:
+        """The descriptor, which stays the segment's to close."""
         if not self._close.alive:
             raise ValueError("the segment is closed")
         return self._fd

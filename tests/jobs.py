@@ -5,13 +5,13 @@ import gc
 import warnings
 
 import zmqdist as dist
-from zmqdist.collectives.options import Options
+from zmqdist.process_group.options import Options
 
 # Settings under which nearly every payload takes one transport. Chunks are tiny, so that small
 # arrays reach the code for many chunks, slices and streaming.
 TRANSPORTS = {
     "zmq": ("1 TiB", {}),
-    "mailbox": (0, {"mailbox": 2**20, "slot": 2**20, "ring": 2**18}),
+    "mailbox": (0, {"mailbox": 2**20, "slot": 2**20, "eager_ring": 2**18}),
     "segment": (
         0,
         {
@@ -19,8 +19,8 @@ TRANSPORTS = {
             "slot": 4096,
             "slice_from": 8192,
             "stream_from": 16384,
-            "ring": 256,
-            "wide_ring": 4096,
+            "eager_ring": 256,
+            "bulk_ring": 4096,
         },
     ),
 }

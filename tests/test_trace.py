@@ -118,13 +118,13 @@ def test_an_rpc_shows_its_reply_or_its_error(tmp_path, monkeypatch):
         assert [e["error"].split(":")[0] for e in events_of(path, 0, f"rpc {name}")] == [error] * 2
 
 
-def test_a_traced_call_keeps_the_timeout_that_the_torch_backend_sets(tmp_path, monkeypatch):
+def test_a_traced_call_keeps_its_own_timeout(tmp_path, monkeypatch):
     def work():
         if dist.get_rank():
             time.sleep(1)
             return
-        with pytest.raises(dist.DistTimeoutError), dist.group.WORLD._link.watch.patience(0.1):
-            dist.barrier()
+        with pytest.raises(dist.DistTimeoutError):
+            dist.barrier(timeout=0.1)
 
     monkeypatch.setenv("ZMQDIST_TRACE", os.fspath(tmp_path / "t.json"))
     dist.launch(work, 2)

@@ -19,24 +19,24 @@ _NAMES_BY_MODULE = {
     "store.hash": "HashStore",
     "store.prefix": "PrefixStore",
     "transports.reduce_op": "ReduceOp",
-    "collectives.group": "ProcessGroup ProcessGroupGloo",
-    "collectives.work": "Work",
-    "collectives.world": (
+    "process_group.group": "ProcessGroup ProcessGroupGloo",
+    "process_group.work": "Work",
+    "api.groups": (
         "GroupMember destroy_process_group get_backend get_global_rank get_group_rank "
         "get_process_group_ranks get_rank get_world_size group init_process_group "
         "is_available is_initialized new_group new_subgroups transport_stats"
     ),
-    "collectives.operations": (
+    "api.collectives": (
         "all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all "
         "all_to_all_single barrier broadcast gather monitored_barrier reduce reduce_scatter "
         "reduce_scatter_single reduce_scatter_tensor scatter"
     ),
-    "collectives.p2p": "P2POp batch_isend_irecv irecv isend recv send",
-    "collectives.objects": (
+    "api.p2p": "P2POp batch_isend_irecv irecv isend recv send",
+    "api.objects": (
         "all_gather_object all_gather_values broadcast_object_list broadcast_value "
         "gather_object recv_object_list scatter_object_list send_object_list"
     ),
-    "collectives.sharing": "share shared_empty",
+    "api.shared_arrays": "share shared_empty",
     "launcher.functions": "launch spawn",
     "rpc.first_spelling": "get_worker_id init_model_parallel join_rpc sync_rpc",
     "rpc.options": "RpcBackend",

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from zmqdist.collectives.group import ProcessGroup
-from zmqdist.collectives.objects import all_gather_object
-from zmqdist.collectives.parcels import spread
-from zmqdist.collectives.world import Group, find
+from zmqdist.api.groups import Group, find
+from zmqdist.api.objects import all_gather_object
 from zmqdist.errors import DistBackendError, MismatchError, RanksError
+from zmqdist.process_group import object_exchange
+from zmqdist.process_group.group import ProcessGroup
 
 __all__ = ["all_gather", "all_gather_object_enforce_type", "broadcast"]
 
@@ -84,13 +84,15 @@ def _share(
     """Every rank sends its stage name, so that all of them see when those differ."""
     stage = "" if outcome.stage is None else f" in stage {outcome.stage!r}"
     try:
-        outcomes = [outcome] if group is None else spread(group, operation, outcome)
+        outcomes = (
+            [outcome] if group is None else object_exchange.all_gather(group, operation, outcome)
+        )
     except (RanksError, MismatchError):
         raise
     except DistBackendError as failure:
         raise DistBackendError(f"{failure}{stage}") from failure
 
-    names = [0] if group is None else group._names
+    names = [0] if group is None else group._global_ranks
     labels = [f"rank {i}" + f" (global rank {name})" * (i != name) for i, name in enumerate(names)]
     ranks = list(zip(labels, outcomes, strict=True))
     problems = [f"{who} failed{stage}: {o.problem}" for who, o in ranks if o.problem is not None]

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, np.dtype[Any]]
+from shm.dtypes import BFLOAT16
 
-BFLOAT16 = np.dtype([("bfloat16", "<u2")])
-"""numpy has no bfloat16, so torch's is viewed as this. The C core treats it like ml_dtypes'."""
+Array = np.ndarray[Any, np.dtype[Any]]
 
 
 def is_tensor(value: object) -> bool:

@@ -73,10 +73,12 @@ class Trace:
         waits: Mapping[int, float],
         error: BaseException | None = None,
         *,
+        end_ns: int | None = None,
         overlaps: bool = False,
     ) -> None:
-        """An operation that has just ended. `waits` are seconds, by the global rank waited for.
+        """An operation that ended at `end_ns`, or now.
 
+        `waits` are seconds, by the global rank waited for.
         One that `overlaps` others of its thread gets its own track, and counts against nobody.
         """
         arguments = {
@@ -85,7 +87,7 @@ class Trace:
         }
         if error is not None:
             arguments["error"] = f"{type(error).__name__}: {error}"[:1000]
-        start, end = start_ns / 1e3, time.monotonic_ns() / 1e3
+        start, end = start_ns / 1e3, (end_ns or time.monotonic_ns()) / 1e3
         event = {"name": name, "pid": rank, "tid": threading.get_native_id(), "ts": start}
         with self._lock:
             if rank not in self._named:

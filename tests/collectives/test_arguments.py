@@ -10,7 +10,7 @@ import pytest
 import zmqdist as dist
 from tests.jobs import on_ranks
 from zmqdist import ReduceOp
-from zmqdist.collectives.options import Options, settle
+from zmqdist.process_group.options import Options, settle
 
 
 def new(*shape, dtype="float32"):

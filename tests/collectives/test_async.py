@@ -148,9 +148,8 @@ def a_receives_callback_may_wait_for_the_next_receive(rank, size):
         arrays = np.zeros((2, 4), np.uint8)
         first, second = (dist.irecv(array, 1) for array in arrays)
         chained = first.get_future().then(lambda _: second.wait(10))
-        with dist.group.WORLD._link.post._lock:  # so that both complete in one step
-            dist.barrier()
-            dist.barrier()
+        dist.barrier()
+        dist.barrier()
         assert chained.wait()
         assert_same(arrays, np.stack([noise(4, 0), noise(4, 1)]))
         return

@@ -20,7 +20,7 @@ from tests.collectives.scenarios import (
     on_every_transport,
 )
 from tests.jobs import on_ranks
-from zmqdist.collectives.world import default_store
+from zmqdist.api.groups import default_store
 
 OUTSIDE = dist.GroupMember.NON_GROUP_MEMBER
 
@@ -86,9 +86,12 @@ def options_reach_a_subgroup(rank, size):
     dist.all_reduce(np.zeros(4), group=group)
     assert dist.transport_stats(group)["zmq"] == {"calls": 1, "bytes": 32}
     assert dist.get_backend(group) == "gloo"
-    assert group._link.watch.seconds == 21
-    assert dist.new_group(None, timedelta(seconds=22), None, options)._link.watch.seconds == 22
-    assert dist.new_group()._link.watch.seconds == 30
+    assert group._communicator.detector.seconds == 21
+    assert (
+        dist.new_group(None, timedelta(seconds=22), None, options)._communicator.detector.seconds
+        == 22
+    )
+    assert dist.new_group()._communicator.detector.seconds == 30
 
 
 def the_default_store_is_common_to_all_ranks(rank, size):
@@ -137,7 +140,7 @@ def destroying_ends_a_receive_on_another_thread(rank, size):
     group = dist.new_group([rank])
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(dist.recv, np.zeros(1), group=group)
-        eventually(group._link.post._matcher.is_busy)
+        eventually(group._engine.messages)
         dist.destroy_process_group(group)
         with pytest.raises(dist.DistBackendError, match="has been destroyed"):
             waiting.result()
@@ -229,7 +232,7 @@ def groups_leave_nothing_behind(rank, size):
         dist.destroy_process_group(group)
         assert not [thread for thread in threading.enumerate() if thread.name in ours]
 
-    ours = ("zmqdist-post", "zmqdist-group")
+    ours = ("zmqdist-post", "zmqdist.process_group")
     gc.disable()
     cycle()
     dist.barrier()

@@ -14,12 +14,19 @@ from tests.collectives.scenarios import (
     noise,
     on_every_transport,
 )
-from zmqdist.transports.table import ZMQ_CHUNK
+from zmqdist.transports.tuning import ZMQ_CHUNK
 
 
 def sizes_around_every_edge_arrive_whole(rank, size):
-    table = dist.group.WORLD._link.sizes
-    edges = {64, table.inline, table.ring, table.wide_ring, 2 * table.wide_ring, ZMQ_CHUNK}
+    table = dist.group.WORLD._communicator.sizes
+    edges = {
+        64,
+        table.eager_limit,
+        table.eager_ring,
+        table.bulk_ring,
+        2 * table.bulk_ring,
+        ZMQ_CHUNK,
+    }
     lengths = [edge + step for edge in sorted(edges) for step in (-64, -33, -32, -31, -1, 0, 1)]
     for index, length in enumerate(lengths * 2):
         if rank == index // len(lengths):

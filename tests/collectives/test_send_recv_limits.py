@@ -1,9 +1,9 @@
 """Sends and receives that meet an exit, an interrupt, a slow rank or a timeout."""
 
 import os
+import resource
 import signal
 import time
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -17,11 +17,12 @@ from tests.collectives.scenarios import (
     on_every_transport,
 )
 from tests.jobs import on_ranks
-from zmqdist.collectives.matching import INTAKE
+
+INTAKE = 16 * 2**20  # what a stuck sender takes in from a rank that it does not wait for
 
 
 def _send_and_exit():
-    rank, link, lengths = dist.get_rank(), dist.group.WORLD._link, [8, 1000, 0, 3000]
+    rank, lengths = dist.get_rank(), [8, 1000, 0, 3000]
     if rank == 1:
         for tag, length in enumerate(lengths):
             dist.send(noise(length, tag), 0, tag=tag)
@@ -29,7 +30,7 @@ def _send_and_exit():
         dist.isend(noise(3_000_000), 0)
         dist.destroy_process_group()
     else:
-        eventually(lambda: link.watch.gone([1]))
+        eventually(lambda: 1 in dist.group.WORLD._communicator.detector.gone())
         for tag, length in reversed(list(enumerate(lengths))):
             assert_receives(noise(length, tag), 1, tag)
         assert_receives(noise(3_000_000), 2)
@@ -47,9 +48,9 @@ def _leave_a_payload_in_zeromq():
         dist.send(noise(100), 0)
         dist.destroy_process_group()
         return
-    courier, until = dist.group.WORLD._link._courier, time.monotonic() + 0.4
-    receive = courier.receive
-    courier.receive = lambda *where: receive(*where) if time.monotonic() > until else None
+    zmq, until = dist.group.WORLD._communicator._zmq, time.monotonic() + 0.4
+    take = zmq._take
+    zmq._take = lambda label: take(label) if time.monotonic() > until else None
     assert_receives(noise(100), 1)
 
 
@@ -59,15 +60,14 @@ def test_a_payload_that_zeromq_delivers_after_its_sender_has_left_is_awaited():
 
 def _interrupt(call, *arguments):
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    post = dist.group.WORLD._link.post
-    awaiting = post._matcher.awaiting_courier  # asked just before each sleep
+    communicator = dist.group.WORLD._communicator
 
-    def interrupt_once():
-        del post._matcher.awaiting_courier
+    def interrupt_once(awaited, waited):  # in place of the check between two sleeps
+        del communicator.check
         os.kill(os.getpid(), signal.SIGALRM)
-        return awaiting()
+        return 0.0
 
-    post._matcher.awaiting_courier = interrupt_once
+    communicator.check = interrupt_once
     with pytest.raises(KeyboardInterrupt):
         call(*arguments)
 
@@ -82,18 +82,19 @@ def an_interrupted_receive_takes_no_message(rank, size):
 
 
 def calls_interrupted_half_way_let_go_of_their_arrays(rank, size):
-    post, array = dist.group.WORLD._link.post, noise(5_000_000)
+    side, array = dist.new_group(), noise(5_000_000)
     if rank == 0:
+        # With no background thread, the rest moves only once this rank waits on the group again.
+        dist.group.WORLD._communicator.start_thread = lambda: None
         _interrupt(dist.send, array, 1)
         array[:] = 0
-        with post._lock:  # holds the rest of the message back
-            dist.barrier()
-            dist.barrier()
+        dist.barrier(side)
+        dist.barrier(side)
     else:
-        dist.barrier()
+        dist.barrier(side)
         _interrupt(dist.recv, array, 0)
         array[:] = 0
-        dist.barrier()
+        dist.barrier(side)
         assert_receives(noise(5_000_000), 0)
         assert not array.any()
 
@@ -112,10 +113,9 @@ def a_stuck_sender_holds_back_the_rank_that_feeds_it(rank, size):
         for _ in range(25):
             dist.send(array, 1)
     elif rank == 1:
-        tracemalloc.start()
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         dist.send(array, 2)
-        assert tracemalloc.get_traced_memory()[1] < 2 * INTAKE
-        tracemalloc.stop()
+        assert 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) < 2 * INTAKE
         for _ in range(25):
             assert_receives(array, 0)
     else:
@@ -127,7 +127,7 @@ def a_timeout_ignores_other_traffic_and_yields_to_an_explicit_one(rank, size):
     groups = [dist.new_group(timeout=30) for _ in range(3)]
     array = np.zeros(1)
     for group in groups:
-        group._link.watch.seconds = 0.2  # forming a group may take longer than this
+        group._communicator.detector.seconds = 0.2  # forming a group may take longer than this
     if rank == 0:
         assert dist.irecv(array, 1, groups[0]).wait(30)
         with pytest.raises(dist.DistTimeoutError, match="rank 1 did not arrive"):

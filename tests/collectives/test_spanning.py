@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -104,6 +105,41 @@ def test_every_operation_works_with_uneven_and_interleaved_hosts():
             equal(dist.share(values(5), 2, within), values(5))
 
     dist.spawn(work, nprocs=4)
+
+
+def test_messages_and_mismatches_between_hosts_are_as_on_one_host():
+    def work(rank):
+        os.environ["ZMQDIST_HOST_ID"] = str(rank)
+        dist.init_process_group(timeout=60)
+        peer, brief = 1 - rank, dist.new_group(timeout=3)
+        posted = dist.irecv(x := np.zeros(6, "float32"), peer, brief, tag=2**40)
+        time.sleep(3.3)  # the timeout counts only while somebody waits
+        dist.send(values(rank), peer, brief, tag=2**40)
+        assert posted.wait()
+        equal(x, values(peer))
+
+        with pytest.raises(dist.MismatchError, match=r"input=float64\[3, 2\]"):
+            dist.all_gather(list(np.zeros((2, 2, 3))), np.ones((3, 2) if rank else (2, 3)))
+        for tag in (1, 2):
+            dist.send(values(rank, 2_000_000), peer, tag=tag)
+        with pytest.raises(dist.MismatchError, match="2000000 elements of float32 with tag 2"):
+            dist.recv(np.zeros(2_000_000, "int32"), peer, tag=2)
+        with pytest.raises(dist.DistTimeoutError, match=f"tag 1 from rank {peer} is waiting"):
+            dist.irecv(np.zeros(1), peer, tag=3).wait(0.1)
+
+        if rank == 0:
+            with pytest.raises(dist.DistBackendError, match="barrier"):
+                dist.barrier(dist.new_group(), timeout=0.2)
+        else:
+            unused = dist.new_group()
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(dist.PeerFailedError, match="rank 1 left"):
+                dist.recv(np.zeros(1), peer, tag=4)
+        else:
+            dist.destroy_process_group(unused)
+
+    dist.spawn(work, nprocs=2)
 
 
 def test_a_death_on_one_host_fails_the_ranks_of_both(tmp_path):

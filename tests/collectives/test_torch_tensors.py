@@ -121,3 +121,67 @@ def nested():
 def test_a_tensor_that_cannot_hold_a_result_is_refused(make, error, message):
     with pytest.raises(error, match=message):
         as_array(make(), "it", writable=True)
+
+
+def test_a_tensor_may_lose_its_memory_while_work_on_it_is_pending():
+    def rank():
+        me, count = dist.get_rank(), 2**22  # so large that freeing it unmaps it
+        side, sums = dist.new_group(), []
+        for change in (
+            lambda x: setattr(x, "data", torch.zeros(1)),
+            lambda x: x.resize_(2 * count),
+            lambda x: x.untyped_storage().resize_(0),
+            lambda x: x.set_(),
+        ):
+            total, inbox, outbox = torch.ones(count), torch.zeros(count), torch.ones(count)
+            if me == 1:
+                dist.barrier(side)
+            works = [dist.all_reduce(total, async_op=True), dist.irecv(inbox, 1 - me)]
+            works.append(dist.isend(outbox, 1 - me))
+            if me == 0:
+                for tensor in (total, inbox, outbox):
+                    change(tensor)
+                dist.barrier(side)
+            assert all(work.wait() for work in works)
+            if me == 1:
+                sums.append((total.sum().item() / count, inbox.sum().item() / count))
+                total.untyped_storage().resize_(0)  # as FSDP does, so it must stay resizable
+        return sums
+
+    assert on_ranks(2, rank) == [[], [(2, 1)] * 4]
+
+
+def test_autograd_is_told_of_the_same_outputs_as_by_gloo(monkeypatch):
+    def versions(api):
+        first, changed = api.get_rank() == 0, {}
+        for name, call in {
+            "all_reduce": lambda x, y: api.all_reduce(x),
+            "broadcast": lambda x, y: api.broadcast(x, 0),
+            "reduce": lambda x, y: api.reduce(x, 0),
+            "all_gather": lambda x, y: api.all_gather([x, y], torch.ones(2)),
+            "all_gather_single": lambda x, y: api.all_gather_single(x, torch.ones(1)),
+            "gather": lambda x, y: api.gather(torch.ones(2), [x, y] if first else None),
+            "scatter": lambda x, y: api.scatter(x, [y, y] if first else None),
+            "reduce_scatter": lambda x, y: api.reduce_scatter(x, [y, y]),
+            "reduce_scatter_single": lambda x, y: api.reduce_scatter_single(x, torch.ones(4)),
+            "all_to_all_single": lambda x, y: api.all_to_all_single(x, y),
+        }.items():
+            call(x := torch.ones(2), y := torch.ones(2))
+            changed[name] = (x._version > 0, y._version > 0)
+        return changed
+
+    def rank():
+        torch.distributed.init_process_group("gloo")
+        assert versions(dist) == versions(torch.distributed)
+        torch.distributed.destroy_process_group()
+
+        weight, saved = torch.ones(2, requires_grad=True), torch.ones(2)
+        loss = (weight * saved).sum()
+        dist.all_gather([saved, torch.ones(2)], torch.zeros(2))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        with torch.inference_mode():  # whose tensors have no version
+            dist.all_gather_single(torch.ones(2), torch.ones(1))
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    on_ranks(2, rank)

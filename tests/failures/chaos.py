@@ -50,7 +50,7 @@ def step(number, rng, group):
     """One random call, checked. Every rank draws the same numbers."""
     rank, size = group.rank(), group.size()
     base = np.arange(int(2 ** rng.uniform(0, 16))) + number
-    mine, root, kind = base * (rank + 1), rng.randrange(size), rng.randrange(7)
+    mine, root, kind = base * (rank + 1), rng.randrange(size), rng.randrange(10)
     if kind < 2:
         if work := dist.all_reduce(mine, group=group, async_op=bool(kind)):
             work.wait()
@@ -68,9 +68,29 @@ def step(number, rng, group):
         dist.recv(inbox, source, group)
         work.wait()
         return inbox, base * (source + 1)
+    if kind in (6, 7, 8):
+        return overlapping_requests(base, group, way=kind - 6)
     parts = [np.empty_like(base) for _ in range(size)]
     dist.all_gather(parts, mine, group)
     return parts, [base * (r + 1) for r in range(size)]
+
+
+def overlapping_requests(base, group, way):
+    """Two collectives and a halo at once, finished by waiting, by polling or through callbacks."""
+    rank, size = group.rank(), group.size()
+    total, largest, inbox, source = base * (rank + 1), base + rank, base * 0, (rank - 1) % size
+    works = [
+        dist.irecv(inbox, source, group),
+        dist.all_reduce(total, group=group, async_op=True),
+        dist.isend(base * rank, (rank + 1) % size, group),
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group, async_op=True),
+    ]
+    for work in reversed(works):
+        while way == 1 and not work.is_completed():
+            time.sleep(0.0002)
+        work.get_future().then(lambda done: done.value()).wait() if way == 2 else work.wait()
+    expected = [base * (size * (size + 1) // 2), base + size - 1, base * source]
+    return [total, largest, inbox], expected
 
 
 def live(plan, rank, scratch):

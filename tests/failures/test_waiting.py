@@ -13,8 +13,8 @@ import zmqdist as dist
 from tests.failures.case import PROMPTLY, FailureCase, for_each
 from tests.failures.sandbox import state_of, until
 from tests.jobs import TRANSPORTS
-from zmqdist.collectives import link
-from zmqdist.transports.courier import Courier
+from zmqdist.process_group import failure_detector
+from zmqdist.transports.zmq import ZmqTransport
 
 
 class TestLateRanks(FailureCase):
@@ -28,7 +28,7 @@ class TestLateRanks(FailureCase):
     def impatient_group(self, transport=None, seconds=0.5):
         """Forming it may take longer on a busy machine, so the timeout is set afterwards."""
         group = self.subgroup(None, transport)
-        group._link.watch.seconds = seconds
+        group._communicator.detector.seconds = seconds
         return group
 
     def test_both_waiters_name_exactly_the_two_ranks_that_never_arrive(self):
@@ -88,17 +88,17 @@ class TestLateRanks(FailureCase):
         self.join()
         group = self.impatient_group("zmq", 1.2 if self.rank == 3 else 1.0)
         dist.barrier()
-        send = Courier.send
+        send = ZmqTransport.send_message
 
-        def stall_before_rank_3(courier, channel, to, payload):
+        def stall_before_rank_3(transport, to, serial, payload):
             if (self.rank, to) == (1, 3):
                 self.meet("done", range(4))
                 self.leave()
-            send(courier, channel, to, payload)
+            send(transport, to, serial, payload)
 
         with (
-            mock.patch.object(Courier, "send", stall_before_rank_3),
-            mock.patch.object(link, "_HEAD_START_SECONDS", PROMPTLY),  # for a busy machine
+            mock.patch.object(ZmqTransport, "send_message", stall_before_rank_3),
+            mock.patch.object(failure_detector, "_STEP_GRACE_SECONDS", PROMPTLY),  # if busy
             self.blames(1, error=dist.DistTimeoutError),
         ):
             dist.all_reduce(np.arange(9), group=group)
@@ -147,8 +147,8 @@ class TestIdleRanks(FailureCase):
     def test_ranks_on_one_core_sleep_between_messages_and_wake_for_each(self):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         self.join()
-        watch = dist.group.WORLD._link.watch
-        watch.pause = 20  # so that a lost wake-up is not hidden by the next look at the peers
+        detector = dist.group.WORLD._communicator.detector
+        detector.pause = 20  # so that a lost wake-up is not hidden by the next look at the peers
         array, start = np.zeros(1, int), time.monotonic()
         with self.uses_at_most(0.25):  # a rank that spins would have at least this share
             for step in range(150):
@@ -157,7 +157,7 @@ class TestIdleRanks(FailureCase):
                     array[0] = step
                 dist.broadcast(array, 0)
                 self.assertEqual(array, step)
-        self.assertLess(time.monotonic() - start, watch.pause)
+        self.assertLess(time.monotonic() - start, detector.pause)
 
 
 class TestCtrlC(FailureCase):

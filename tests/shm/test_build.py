@@ -20,13 +20,11 @@ SOURCE = Path(__file__).parents[2] / "shm"
 @pytest.mark.skipif(np.__version__.startswith("1."), reason="the build uses numpy 2's headers")
 def test_the_core_compiles_without_a_warning(tmp_path):
     flags = ["-std=gnu11", "-O3", "-fPIC", "-Wall", "-Wextra", "-Werror"]
-    includes = [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
-    sources = sorted(SOURCE.glob("csrc/*.c"))
-    done = subprocess.run(
-        ["cc", *flags, *includes, "-c", *sources], cwd=tmp_path, capture_output=True, text=True
-    )
+    folders = [SOURCE / "csrc", sysconfig.get_path("include"), np.get_include()]
+    sources = sorted(SOURCE.glob("csrc/*/*.c"))
+    command = ["cc", *flags, *(f"-I{folder}" for folder in folders), "-shared", *sources]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert len(list(tmp_path.glob("*.o"))) == len(sources) > 0
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def test_what_cannot_be_used_as_it_is_is_declined_without_a_round():
     assert exchange.barrier() is False
     assert exchange.started == 0
     assert sys.getrefcount(array) == references
-    with pytest.raises(TypeError, match="takes 2 arguments, not 1"):
+    with pytest.raises(TypeError, match="missing 1 required"):
         exchange.all_reduce(array)
     with pytest.raises(ValueError, match="at most 1024 bytes"):
         exchange.all_gather_bytes("hello", bytes(1025))

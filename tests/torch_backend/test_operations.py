@@ -139,7 +139,7 @@ SCRIPT = """
 import sys, torch, torch.distributed as dist
 
 def work(rank=None):
-    assert "zmqdist.collectives" not in sys.modules
+    assert "zmqdist.process_group" not in sys.modules
     where = () if rank is None else ("file://" + sys.argv[1], None, 2, rank)
     dist.init_process_group("zmqdist", *where)
     dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))

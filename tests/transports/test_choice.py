@@ -7,8 +7,8 @@ import shm
 import zmqdist as dist
 from tests.collectives.array_cases import OPERATIONS, Case
 from tests.jobs import on_ranks
-from zmqdist.collectives.options import Options
-from zmqdist.transports import table
+from zmqdist.process_group.options import Options
+from zmqdist.transports import tuning
 
 
 def counted(call):
@@ -30,7 +30,7 @@ def test_by_default_small_payloads_take_the_mailbox_and_large_ones_the_segment()
         assert dist.transport_stats() == {
             name: {"calls": 0, "bytes": 0} for name in ("zmq", "mailbox", "segment")
         }
-        mailbox = dist.group.WORLD._link.sizes.mailbox
+        mailbox = dist.group.WORLD._communicator.sizes.mailbox
         for operation in OPERATIONS:
             shared_by_two_peers = "scatter" in operation or "to_all" in operation
             limit = mailbox // 2 if shared_by_two_peers else mailbox
@@ -93,14 +93,14 @@ def test_an_unreadable_threshold_is_refused_with_an_example(typed, monkeypatch):
 
 def test_a_blank_variable_means_the_default(monkeypatch):
     monkeypatch.setenv("ZMQDIST_SHM_THRESHOLD", " ")
-    assert Options().threshold == table.DEFAULT_THRESHOLD
+    assert Options().threshold == tuning.DEFAULT_THRESHOLD
 
 
 @pytest.mark.parametrize("free", [0, 2**16, 2**26, 2**40])
 def test_the_table_gives_every_group_sizes_that_the_core_takes(free):
     for ranks in range(1, shm.MAX_RANKS + 1):
         for earlier_groups in (0, 1, 5, 100):
-            sizes = table.sizes_for(ranks, 0, table.budget_for(earlier_groups, free))
+            sizes = tuning.sizes_for(ranks, 0, tuning.budget_for(earlier_groups, free))
             assert sizes.slot >= max(sizes.mailbox, 32 * ranks)
             assert sizes.mailbox >= 1024  # a mismatch is described through it
             assert sizes.mailbox % 32 == sizes.slot % 32 == 0

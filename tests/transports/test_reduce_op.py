@@ -7,7 +7,6 @@ import zmqdist as dist
 from tests.collectives.array_cases import dtype_named
 from tests.jobs import TRANSPORTS, on_ranks, options_for
 from zmqdist import ReduceOp
-from zmqdist.transports.reduce_op import checked_op
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
 
@@ -53,5 +52,6 @@ def test_half_precision_is_rounded_only_once():
 
 @pytest.mark.parametrize("name", ["float8_e5m2", "float8_e4m3fn", "int4"])
 def test_a_dtype_without_loops_is_refused_by_name(name):
+    group = dist.ProcessGroup(dist.HashStore(), 0, 1)
     with pytest.raises(TypeError, match=f"SUM has no meaning for {name}"):
-        checked_op(ReduceOp.SUM, np.dtype(getattr(ml_dtypes, name)))
+        dist.all_reduce(np.ones(2, getattr(ml_dtypes, name)), group=group)

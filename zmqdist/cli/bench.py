@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from zmqdist.collectives import operations, world
+from zmqdist.api import collectives, groups
 from zmqdist.launcher.functions import launch
 from zmqdist.transports.reduce_op import ReduceOp
 from zmqdist.units import KIB, MIB, format_bytes
@@ -26,37 +26,37 @@ def show(ranks: int) -> None:
 
 
 def _measure() -> None:
-    ranks = world.get_world_size()
-    _row("barrier", [[operations.barrier]])
+    ranks = groups.get_world_size()
+    _row("barrier", [[collectives.barrier]])
     for size in _SIZES:
         if size * ranks**2 > _MOST_MEMORY:
             break
         array = np.full(size // 4, 0, np.float32)
-        broadcasts: Calls = [partial(operations.broadcast, array, root) for root in range(ranks)]
-        all_gather = partial(operations.all_gather_single, np.tile(array, ranks), array)
+        broadcasts: Calls = [partial(collectives.broadcast, array, root) for root in range(ranks)]
+        all_gather = partial(collectives.all_gather_single, np.tile(array, ranks), array)
         _row(
-            format_bytes(size), [broadcasts, [all_gather], [partial(operations.all_reduce, array)]]
+            format_bytes(size), [broadcasts, [all_gather], [partial(collectives.all_reduce, array)]]
         )
 
 
 def _row(label: str, columns: list[Calls]) -> None:
-    before = world.transport_stats()
+    before = groups.transport_stats()
     columns[0][0]()
-    (transport,) = (name for name, now in world.transport_stats().items() if now != before[name])
+    (transport,) = (name for name, now in groups.transport_stats().items() if now != before[name])
     cells = "".join(f"{_seconds(calls) * 1e6:12,.2f}" for calls in columns)
-    if world.get_rank() == 0:
+    if groups.get_rank() == 0:
         print(f"{label:10}{cells:36}  {transport}", flush=True)
 
 
 def _seconds(calls: Calls) -> float:
     def batch(repeats: int) -> float:
         sequence = calls * repeats
-        operations.barrier()
+        collectives.barrier()
         start = time.perf_counter()
         for call in sequence:
             call()
         slowest = np.array((time.perf_counter() - start) / len(sequence))
-        operations.all_reduce(slowest, ReduceOp.MAX)
+        collectives.all_reduce(slowest, ReduceOp.MAX)
         return float(slowest)
 
     repeats = 1

@@ -6,12 +6,12 @@ from importlib import metadata
 
 import shm
 from zmqdist import __version__
-from zmqdist.collectives.options import Options
 from zmqdist.errors import DistError
 from zmqdist.host import folder
 from zmqdist.host.machine import usable_cores
 from zmqdist.host.variables import misspellings
-from zmqdist.transports import table
+from zmqdist.process_group.options import Options
+from zmqdist.transports import tuning
 from zmqdist.units import MIB, format_bytes
 
 _ENOUGH_MEMORY = 256 * MIB
@@ -19,9 +19,9 @@ _ENOUGH_MEMORY = 256 * MIB
 
 def show(ranks: int) -> None:
     cores, free = len(usable_cores()), shm.free_bytes()
-    sizes = table.sizes_for(ranks, Options().threshold, table.budget_for(0, free))
+    sizes = tuning.sizes_for(ranks, Options().threshold, tuning.budget_for(0, free))
     if free < shm.board_bytes(ranks, sizes.mailbox, sizes.slot):
-        sizes = table.sizes_without_shared_memory(ranks)
+        sizes = tuning.sizes_without_shared_memory(ranks)
     rows = {
         "zmqdist": __version__,
         "Python": f"{platform.python_version()} on {platform.machine()}",
@@ -47,8 +47,8 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _spans(sizes: table.Sizes) -> list[tuple[str, str]]:
-    if sizes.zmq_below == table.ALWAYS:
+def _spans(sizes: tuning.Sizes) -> list[tuple[str, str]]:
+    if sizes.zmq_below == tuning.ALWAYS:
         return [("zmq", "every size"), ("mailbox", "never"), ("segment", "never")]
     below, mailbox = format_bytes(sizes.zmq_below), format_bytes(sizes.mailbox)
     used = sizes.zmq_below <= sizes.mailbox

@@ -78,7 +78,7 @@ def run(packed: bytes) -> bytes:
         result = function(int(os.environ["RANK"]), *args, **kwargs)
         return pickle.dumps((pickle.dumps(result if with_result else None), []))
 
-    from zmqdist.collectives.world import init_process_group
+    from zmqdist.api.groups import init_process_group
     from zmqdist.pickling import Packer
 
     init_process_group()

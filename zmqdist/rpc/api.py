@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from zmqdist.collectives import world
+from zmqdist.api import groups
 from zmqdist.rpc import crew, current
 from zmqdist.rpc.agent import Agent
 from zmqdist.rpc.future import Future
@@ -51,14 +51,14 @@ def init_rpc(
     size = -1 if world_size is None else world_size
     url: str | None = options.init_method
     store: Store | None = None
-    if world.is_initialized():
-        rank = world.get_rank() if rank == -1 else rank
-        size = world.get_world_size() if size == -1 else size
+    if groups.is_initialized():
+        rank = groups.get_rank() if rank == -1 else rank
+        size = groups.get_world_size() if size == -1 else size
     if url is None or url.strip().lower() == "env://":
         if size == 1:
             url, store, rank = None, HashStore(), 0 if rank == -1 else rank
-        elif world.is_initialized():
-            url, store = None, world.default_store()
+        elif groups.is_initialized():
+            url, store = None, groups.default_store()
     seconds = max(to_seconds(options.rpc_timeout), _LEAST_START_SECONDS)
     place = find_place(url, store, rank, size, seconds)
     try:

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed
 
-from zmqdist.collectives import objects, operations, p2p
-from zmqdist.collectives.call import start
-from zmqdist.collectives.group import ProcessGroup
-from zmqdist.collectives.options import settle
+from zmqdist.api import collectives
+from zmqdist.errors import MismatchError
 from zmqdist.host import folder
+from zmqdist.process_group import object_exchange
+from zmqdist.process_group.group import ProcessGroup
+from zmqdist.process_group.options import settle
 from zmqdist.store.foreign import adapt
 from zmqdist.store.rendezvous import Place
 from zmqdist.torch_backend.work import TorchWork
-from zmqdist.transports.reduce_op import ReduceOp
+from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
 
 Tensor = torch.Tensor
 Tensors = list[torch.Tensor]
 
 _Base: Any = torch.distributed.ProcessGroup  # its stubs and its real methods differ too much
+_LAST_OP = int(max(ReduceOp))
+_NO_TIMEOUT = timedelta(0)  # torch passes -1 ms when none was given
 
 
 class Adapter(_Base):  # type: ignore[misc]
@@ -31,18 +34,19 @@ class Adapter(_Base):  # type: ignore[misc]
         super().__init__(rank, size)
         self._name, self._description = str(given.group_id), "undefined"
         world = torch.distributed.group.WORLD
-        family = world.ours._family if isinstance(world, Adapter) else None
-        names = tuple(given.global_ranks_in_group or range(size))
+        job = world.ours._job if isinstance(world, Adapter) else None
+        global_ranks = tuple(given.global_ranks_in_group or range(size))
         folder.sweep()
         self.ours: ProcessGroup = ProcessGroup._formed(
             Place(adapt(given.store), rank, size),
-            names,
+            global_ranks,
             self._name,
             "init_process_group",
             settle(pg_options, given.timeout),
-            family,
+            job,
             "zmqdist",
         )
+        self._engine = self.ours._engine
 
     def __repr__(self) -> str:
         return f"<zmqdist backend for {self.ours!r}>"
@@ -69,77 +73,58 @@ class Adapter(_Base):  # type: ignore[misc]
         self.ours._closer()
 
     def barrier(self, opts: Any = None) -> TorchWork:
-        return self._run("barrier", opts, [], lambda: operations.barrier(self.ours))
+        return TorchWork(self._engine.barrier(*_manner(opts)), [])
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        operations.monitored_barrier(self.ours, timeout)
+        collectives.monitored_barrier(self.ours, timeout)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        tensor, root = _only(tensors), _root(opts)
-        return self._call(operations.broadcast, opts, [tensor], (tensor,), group_src=root)
+        tensor = _only(tensors)
+        work = self._engine.broadcast(tensor, None, _root(opts), *_manner(opts))
+        return TorchWork(work, [tensor])
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        return self.allreduce_coalesced([_only(tensors)], opts)
-
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        return self._call(_all_reduce, opts, tensors, *zip(tensors), op=_op(opts))
+        tensor = _only(tensors)
+        if tensor.is_sparse:
+            return self.allreduce_coalesced([tensor], opts)
+        return TorchWork(self._engine.all_reduce(tensor, _op(opts), *_manner(opts)), [tensor])
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        tensor, root = _only(tensors), _root(opts)
-        return self._call(
-            operations.reduce, opts, [tensor], (tensor,), op=_op(opts), group_dst=root
-        )
+        tensor = _only(tensors)
+        work = self._engine.reduce(tensor, _op(opts), None, _root(opts), *_manner(opts))
+        return TorchWork(work, [tensor])
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
-        return self._call(operations.all_gather, opts, _only(outputs), (outputs[0], _only(inputs)))
-
-    def allgather_coalesced(
-        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
-    ) -> TorchWork:
-        """Here `outputs` has a list for each rank."""
-        calls = zip(map(list, zip(*outputs, strict=True)), inputs, strict=True)
-        return self._call(
-            operations.all_gather, opts, [t for each in outputs for t in each], *calls
-        )
+        gathered = _only(outputs)
+        return TorchWork(self._engine.all_gather(gathered, _only(inputs), *_manner(opts)), gathered)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        return self.all_gather_single_coalesced([output], [input], opts)
-
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> TorchWork:
-        return self._call(
-            operations.all_gather_single, opts, outputs, *zip(outputs, inputs, strict=True)
-        )
+        return TorchWork(self._engine.all_gather_single(output, input, *_manner(opts)), [output])
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         gathered = _only(outputs) if outputs else []
-        arguments = _only(inputs), gathered
-        return self._call(operations.gather, opts, gathered, arguments, group_dst=_root(opts))
+        work = self._engine.gather(gathered, _only(inputs), None, _root(opts), *_manner(opts))
+        return TorchWork(work, gathered)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> TorchWork:
-        arguments = _only(outputs), _only(inputs) if inputs else None
-        return self._call(operations.scatter, opts, outputs, arguments, group_src=_root(opts))
+        pieces = _only(inputs) if inputs else None
+        work = self._engine.scatter(_only(outputs), pieces, None, _root(opts), *_manner(opts))
+        return TorchWork(work, outputs)
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
     ) -> TorchWork:
-        calls = zip(outputs, inputs, strict=True)
-        return self._call(operations.reduce_scatter, opts, outputs, *calls, op=_op(opts))
+        call = self._engine.reduce_scatter
+        return self._coalesced(call, zip(outputs, inputs, strict=True), outputs, opts, _op(opts))
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> TorchWork:
-        calls = zip(outputs, inputs, strict=True)
-        return self._call(operations.reduce_scatter_single, opts, outputs, *calls, op=_op(opts))
+        work = self._engine.reduce_scatter_single(output, input, _op(opts), *_manner(opts))
+        return TorchWork(work, [output])
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
-        return self._call(operations.all_to_all, opts, outputs, (outputs, inputs))
+        return TorchWork(self._engine.all_to_all(outputs, inputs, *_manner(opts)), outputs)
 
     def all_to_all_single(
         self,
@@ -149,17 +134,68 @@ class Adapter(_Base):  # type: ignore[misc]
         input_splits: list[int],
         opts: Any = None,
     ) -> TorchWork:
-        arguments = output, input, output_splits, input_splits
-        return self._call(operations.all_to_all_single, opts, [output], arguments)
+        work = self._engine.all_to_all_single(
+            output, input, output_splits, input_splits, *_manner(opts)
+        )
+        return TorchWork(work, [output])
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> TorchWork:
-        return TorchWork(p2p.isend(_only(tensors), None, self.ours, tag, dst), tensors)
+        return TorchWork(self._engine.isend(_only(tensors), None, dst, tag), tensors)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int) -> TorchWork:
-        return TorchWork(p2p.irecv(_only(tensors), None, self.ours, tag, src), tensors)
+        return TorchWork(self._engine.irecv(_only(tensors), None, src, tag), tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> TorchWork:
         return self.recv(tensors, None, tag)
+
+    # Several collectives as one piece of work
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
+        if not any(tensor.is_sparse for tensor in tensors):
+            return self._coalesced(self._engine.all_reduce, zip(tensors), tensors, opts, _op(opts))
+        if to_reduce_op(_op(opts)) is not ReduceOp.SUM:
+            raise ValueError("sparse tensors can only be summed")
+
+        def task() -> MismatchError | None:
+            try:
+                for tensor in tensors:
+                    _sum(tensor, self.ours)
+            except MismatchError as error:
+                return error
+            return None
+
+        return TorchWork(self._engine.run_task("all_reduce", task, *_manner(opts)), tensors)
+
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+    ) -> TorchWork:
+        """Here `outputs` has a list for each rank."""
+        calls = zip(zip(*outputs, strict=True), inputs, strict=True)
+        results = [tensor for each in outputs for tensor in each]
+        return self._coalesced(self._engine.all_gather, calls, results, opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> TorchWork:
+        calls = zip(outputs, inputs, strict=True)
+        return self._coalesced(self._engine.all_gather_single, calls, outputs, opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> TorchWork:
+        calls = zip(outputs, inputs, strict=True)
+        return self._coalesced(self._engine.reduce_scatter_single, calls, outputs, opts, _op(opts))
+
+    def _coalesced(
+        self,
+        call: Callable[..., Any],
+        arrays: Iterable[Sequence[Any]],
+        results: Tensors,
+        opts: Any,
+        *op: Any,
+    ) -> TorchWork:
+        works = [call(*each, *op, *_manner(opts)) for each in list(arrays)]
+        return TorchWork(works.pop() if works else None, results, [w for w in works if w])
 
     # Older names, which parts of torch still call.
     _allgather_base = all_gather_single
@@ -168,43 +204,22 @@ class Adapter(_Base):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _call(
-        self,
-        function: Callable[..., object],
-        opts: Any,
-        results: Tensors,
-        *calls: Sequence[Any],
-        **settings: Any,
-    ) -> TorchWork:
-        """One piece of work that calls `function` with each tuple of arguments."""
-
-        def task() -> None:
-            for arguments in calls:
-                function(*arguments, group=self.ours, **settings)
-
-        return self._run(function.__name__.lstrip("_"), opts, results, task)
-
-    def _run(
-        self, operation: str, opts: Any, results: Tensors, task: Callable[[], object]
-    ) -> TorchWork:
-        seconds = opts.timeout.total_seconds() if hasattr(opts, "timeout") else -1  # -1 ms if unset
-
-        def timed() -> list[Any]:
-            with self.ours._link.watch.patience(seconds if seconds > 0 else None):
-                task()
-            return results
-
-        return TorchWork(
-            start(self.ours, operation, timed, getattr(opts, "asyncOp", True)), results
-        )
-
 
 def _only(items: Any) -> Any:
-    if isinstance(items, Tensor):
+    if type(items) is not list and isinstance(items, Tensor):
         return items
     if len(items) != 1:
         raise ValueError(f"the zmqdist backend takes one tensor for each rank, not {len(items)}")
     return items[0]
+
+
+def _manner(opts: Any) -> tuple[bool, float | None]:
+    """Whether the call is asynchronous, and its own timeout."""
+    try:
+        timeout = opts.timeout
+        return opts.asyncOp, timeout.total_seconds() if timeout > _NO_TIMEOUT else None
+    except AttributeError:  # no options were given
+        return True, None
 
 
 def _root(opts: Any) -> int:
@@ -212,20 +227,23 @@ def _root(opts: Any) -> int:
 
 
 def _op(opts: Any) -> Any:
-    return ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+    """torch numbers its operations as we do, and a number is the quickest form to check."""
+    try:
+        op = opts.reduceOp.op
+    except AttributeError:
+        return ReduceOp.SUM if opts is None else opts
+    number = int(op)
+    return number if number <= _LAST_OP else op
 
 
-def _all_reduce(tensor: Tensor, group: ProcessGroup, op: Any) -> None:
-    """Also sums sparse tensors, such as the gradients of a sparse embedding."""
+def _sum(tensor: Tensor, group: ProcessGroup) -> None:
+    """Also for sparse tensors, such as the gradients of a sparse embedding."""
     if not tensor.is_sparse:
-        operations.all_reduce(tensor, op, group)
+        collectives.all_reduce(tensor, group=group)
         return
-    if getattr(op, "op", op).name != "SUM":
-        raise ValueError("sparse tensors can only be summed")
     own = tensor.detach().coalesce()
-    indices, values = zip(
-        *objects.all_gather_values((own.indices(), own.values()), group), strict=True
-    )
+    parts = object_exchange.all_gather(group, "all_reduce(sparse)", (own.indices(), own.values()))
+    indices, values = zip(*parts, strict=True)
     total = torch.sparse_coo_tensor(
         torch.cat(indices, 1), torch.cat(values), own.shape, check_invariants=True
     )

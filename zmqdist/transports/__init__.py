@@ -1,5 +1,8 @@
-"""How bytes get from one rank to another, and the table that picks the way.
+"""The ways in which bytes get from one rank to another.
 
-The mailbox and segment transports are one loop in `shm`, on two parts of the group's memory.
-The zmq transport takes over the same plan when that loop hands it back.
+tuning.py     picks the transport by size, and holds every tuned size
+shm.py        a group's shared memory, in which the engine moves payloads by itself
+zmq.py        carries the payloads that the engine hands back because they are below the threshold
+gloo/         carries payloads between hosts
+reduce_op.py  the reductions in numpy, for those two
 """

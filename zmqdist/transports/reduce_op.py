@@ -1,4 +1,4 @@
-"""The reductions: which dtypes each is defined for, and what it means in plain numpy."""
+"""The reductions, and what each means in plain numpy."""
 
 import enum
 import functools
@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shm.dtypes import BFLOAT16, ELEMENTS
+from shm.requests import Collective
 from zmqdist.tensors import Array, dtype_name
 
 
@@ -22,40 +24,43 @@ class ReduceOp(enum.IntEnum):
     BXOR = 7
 
 
-_MEANINGS = {  # the function, and the dtype kinds that it is defined for
-    ReduceOp.SUM: (np.add, "biufc"),
-    ReduceOp.AVG: (np.add, "fc"),
-    ReduceOp.PRODUCT: (np.multiply, "biufc"),
-    ReduceOp.MIN: (np.minimum, "biuf"),
-    ReduceOp.MAX: (np.maximum, "biuf"),
-    ReduceOp.BAND: (np.bitwise_and, "biu"),
-    ReduceOp.BOR: (np.bitwise_or, "biu"),
-    ReduceOp.BXOR: (np.bitwise_xor, "biu"),
+_FUNCTIONS = {
+    ReduceOp.SUM: np.add,
+    ReduceOp.AVG: np.add,
+    ReduceOp.PRODUCT: np.multiply,
+    ReduceOp.MIN: np.minimum,
+    ReduceOp.MAX: np.maximum,
+    ReduceOp.BAND: np.bitwise_and,
+    ReduceOp.BOR: np.bitwise_or,
+    ReduceOp.BXOR: np.bitwise_xor,
 }
 
 
-def checked_op(op: Any, dtype: np.dtype[Any]) -> ReduceOp:
-    """Takes ours or its number, as the C core does; or torch's; or a name such as "sum"."""
+def to_reduce_op(op: Any) -> ReduceOp:
+    """Takes ours or its number, as the engine does; or torch's; or a name such as "sum"."""
     if isinstance(op, int) and not isinstance(op, bool):
-        op = ReduceOp(op)
-    else:
-        name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", None)
-        if not isinstance(name, str):
-            raise TypeError(f"op must be a ReduceOp, not {op!r}")
-        if name.strip().upper() not in ReduceOp.__members__:
-            raise ValueError(f"op must be one of {', '.join(ReduceOp.__members__)}, not {name!r}")
-        op = ReduceOp[name.strip().upper()]
-    kind = "f" if _is_bfloat16(dtype) else dtype.kind if dtype.isbuiltin != 2 else "V"
-    if kind not in _MEANINGS[op][1]:
-        raise TypeError(f"ReduceOp.{op.name} has no meaning for {dtype_name(dtype)}")
-    return ReduceOp(op)
+        return ReduceOp(op)
+    name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", None)
+    if not isinstance(name, str):
+        raise TypeError(f"op must be a ReduceOp, not {op!r}")
+    if name.strip().upper() not in ReduceOp.__members__:
+        raise ValueError(f"op must be one of {', '.join(ReduceOp.__members__)}, not {name!r}")
+    return ReduceOp[name.strip().upper()]
+
+
+def reduction_of(call: Collective) -> tuple[ReduceOp, np.dtype[Any]] | None:
+    """The operation and the dtype of a collective's pieces, if it reduces them."""
+    if call.op is None:
+        return None
+    name = ELEMENTS[call.element]
+    return ReduceOp(call.op), BFLOAT16 if name == "bfloat16" else np.dtype(name)
 
 
 def combine(op: ReduceOp, dtype: np.dtype[Any], pieces: list[Array]) -> Array:
     """Reduce the bytes of each rank's piece in rank order. Half precision is done in float32."""
     with np.errstate(all="ignore"):
         values = [widen(piece, dtype) for piece in pieces]
-        result: Array = functools.reduce(_MEANINGS[op][0], values)
+        result: Array = functools.reduce(_FUNCTIONS[op], values)
         if op is ReduceOp.AVG:
             result = result.view(result.real.dtype) / len(pieces)
         return narrow(result, dtype).view(np.uint8)

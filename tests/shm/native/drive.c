@@ -1,33 +1,41 @@
-/* Drives the part of the core that needs no Python, with a thread for each rank.
+/* Drives the part of the core that needs no Python. Each rank is an engine with two threads: one
+ * that makes calls, and the background thread.
  *
- * Usage: drive CALLS. Checks every result, and prints how often a rank fell asleep.
+ * Usage: drive CALLS. Checks every result, and prints how often a sleeper was woken.
  */
 #define _GNU_SOURCE
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
-#include "plan.h"
-#include "ring.h"
-#include "vector.h"
+#include "engine/engine.h"
+#include "kernels/vector.h"
 
 #define CHECK(condition)                                                                           \
     ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _exit(1)))
 
-enum { MOST_RANKS = 5, MAILBOX = 256, SLOT = 4096, RING = 256, WIDE_RING = 8192 };
+enum { MOST_RANKS = 5, BATCH = 4, MAILBOX = 256, SLOT = 4096, EAGER_RING = 256, BULK_RING = 8192 };
 
 /* So long that a sleeper who is not woken fails the run, rather than being saved by a timeout. */
 static const int64_t PATIENCE_NS = 20000000000;
 
 typedef struct {
-    waiter waiter;
-    board board;
-    rings rings;
+    engine engine;
+    int rank, size;
     uint64_t shared_random, own_random; /* the first runs in step on all ranks */
-    long calls, sleeps;
+    long calls;
+    atomic_bool finished;
 } rank;
+
+typedef struct {
+    request request;
+    piece sends[MOST_RANKS], receives[MOST_RANKS];
+    uint32_t call;
+    bool mismatched, in_place;
+    atomic_bool settled; /* it is done, and in none of the engine's queues */
+} operation;
 
 static uint32_t below(uint64_t *state, uint32_t limit)
 {
@@ -35,24 +43,13 @@ static uint32_t below(uint64_t *state, uint32_t limit)
     return (*state >> 33) % limit;
 }
 
-static void stay(waiter *w) { (void)w; }
-
-static int64_t be_patient(waiter *w, int64_t waited_ns)
-{
-    ((rank *)w)->sleeps++;
-    CHECK(waited_ns < PATIENCE_NS);
-    return PATIENCE_NS;
-}
-
-/* Now and then, for about as long as the others spin or yield, or past their first check. */
+/* Now and then, for about as long as the others spin or yield, or until they sleep. */
 static void dawdle(rank *self)
 {
     uint32_t dice = below(&self->own_random, 400);
     if (dice < 20)
-        usleep(dice == 0 ? 2 * FIRST_SLEEP_NS / 1000 : below(&self->own_random, 300));
+        usleep(dice == 0 ? 5000 : below(&self->own_random, 300));
 }
-
-/* ---- Collectives ---- */
 
 static uint32_t value(uint32_t call, int from, int to, size_t i)
 {
@@ -67,144 +64,268 @@ static piece filled(uint32_t call, int from, int to, size_t count)
     return (piece){(char *)data, count * 4};
 }
 
-static void run_collective(rank *self, uint32_t call)
+/* ---- Starting and waiting ---- */
+
+static void stay(waiter *w) { (void)w; }
+
+static waiter waiter_for(request *awaited)
 {
-    static const tuning tuning = {0, 2 * SLOT, 3 * SLOT};
-    uint64_t *random = &self->shared_random;
-    int me = self->board.rank, size = self->board.size;
-    plan p = {.signature = call, .audience = EVERYONE};
-    p.routed = below(random, 2);
-    p.reducing = below(random, 2);
-    if (!p.routed && below(random, 3) == 0)
-        p.audience = below(random, size);
-    CHECK(reducer_find(&p.reducer, UINT32, SUM));
-    size_t count = below(random, 2 << below(random, 13)), counts[MOST_RANKS];
-    for (int from = 0; from < size; from++)
-        counts[from] = p.reducing || below(random, 2) ? count : below(random, count + 1);
-    bool mismatched = below(random, 20) == 0 && size > 1;
-    p.signature += mismatched && me == size - 1;
+    return (waiter){.unblock = stay, .awaited = awaited, .check_after_ns = PATIENCE_NS};
+}
 
-    bool listening = p.audience == EVERYONE || p.audience == me, in_place = p.reducing && !p.routed;
-    for (int i = 0; i < size; i++) {
-        if (p.routed || i == me)
-            p.sends[i] = filled(call, me, p.routed ? i : 0, counts[me]);
-        if (listening && (!p.reducing || i == me))
-            p.receives[i] = in_place ? p.sends[me] : filled(call, me, 0, counts[i]);
-    }
+static void settle_finished(engine *e)
+{
+    for (request *r; (r = engine_take(e, &e->finished));)
+        ((operation *)r)->settled = true;
+}
 
-    size_t largest;
-    outcome result = plan_run(&p, &self->board, &tuning, &self->waiter, &largest);
-    CHECK(mismatched ? result == MISMATCHED : result == BY_MAILBOX || result == BY_SEGMENT);
-
-    for (int from = 0, to = p.routed ? me : 0; from < size; from++) {
-        for (size_t i = 0; i < p.receives[from].bytes / 4; i++) {
-            uint32_t expected = p.reducing ? 0 : value(call, from, to, i);
-            for (int other = 0; p.reducing && other < size; other++)
-                expected += value(call, other, to, i);
-            uint32_t got = ((uint32_t *)p.receives[from].data)[i];
-            CHECK(got == (mismatched ? value(call, me, 0, i) : expected));
+static void *run_background_thread(void *argument)
+{
+    rank *self = argument;
+    engine *e = &self->engine;
+    for (waiter w = waiter_for(NULL); !self->finished;) {
+        engine_serve(e, &w);
+        for (request *r; (r = engine_take(e, &e->suspended));)
+            engine_finish(e, r, r->outcome);
+        for (request *r; (r = engine_take(e, &e->callbacks));) {
+            engine_release(e, r);
+            ((operation *)r)->settled = true;
         }
-        free(p.sends[from].data);
-        if (!in_place)
-            free(p.receives[from].data);
+        settle_finished(e);
+    }
+    return NULL;
+}
+
+static void start(rank *self, operation *o, bool background)
+{
+    waiter w = waiter_for(NULL);
+    o->request.background = background;
+    if (engine_start(&self->engine, &o->request, NULL, &w) || !background)
+        o->settled = true;
+    else if (below(&self->own_random, 4) == 0)
+        engine_add_callback(&self->engine, &o->request);
+}
+
+/* In one of three ways: by waiting, by polling, or by leaving it all to the background thread. */
+static void complete(rank *self, operation *o)
+{
+    engine *e = &self->engine;
+    request *r = &o->request;
+    waiter w = waiter_for(r);
+    int64_t since = clock_ns();
+    uint32_t way = r->background ? below(&self->own_random, 30) : 2;
+    while (state_of(r) != DONE || !o->settled) {
+        if (way == 1)
+            engine_poll(e, &w);
+        if (way < 2 || state_of(r) == DONE)
+            usleep(50);
+        else if (engine_wait(e, &w) == WAIT_OVER && !r->background && engine_claim(e, r))
+            engine_finish(e, r, r->outcome);
+        settle_finished(e);
+        CHECK(clock_ns() - since < PATIENCE_NS);
     }
 }
 
-/* ---- Rings: each rank streams to the next while it reads from the one before ---- */
+/* ---- Collectives ---- */
 
-typedef struct {
-    const rings *rings;
-    uint64_t activity;
-} lookout;
-
-static bool something_happened(void *subject)
+static void plan_collective(rank *self, operation *o)
 {
-    lookout *l = subject;
-    return rings_activity(l->rings) != l->activity;
+    uint64_t *random = &self->shared_random;
+    int me = self->rank, size = self->size;
+    plan *p = &o->request.plan;
+    request_init(&o->request, COLLECTIVE);
+    *p = (plan){o->sends, o->receives, .signature = o->call, .audience = EVERYONE};
+    p->routed = below(random, 2);
+    p->reducing = below(random, 2);
+    if (!p->routed && below(random, 3) == 0)
+        p->audience = below(random, size);
+    CHECK(reducer_find(&p->reducer, UINT32, SUM));
+    size_t count = below(random, 2 << below(random, 13)), counts[MOST_RANKS];
+    for (int from = 0; from < size; from++)
+        counts[from] = p->reducing || below(random, 2) ? count : below(random, count + 1);
+    o->mismatched = below(random, 20) == 0 && size > 1;
+    p->signature += o->mismatched && me == size - 1;
+
+    bool listening = p->audience == EVERYONE || p->audience == me;
+    o->in_place = p->reducing && !p->routed;
+    for (int i = 0; i < size; i++) {
+        if (p->routed || i == me)
+            p->sends[i] = filled(o->call, me, p->routed ? i : 0, counts[me]);
+        if (listening && (!p->reducing || i == me))
+            p->receives[i] = o->in_place ? p->sends[me] : filled(o->call, me, 0, counts[i]);
+    }
+    p->largest = plan_largest_sent(p, me, size);
+}
+
+static void check_collective(rank *self, operation *o)
+{
+    const plan *p = &o->request.plan;
+    CHECK(o->request.outcome == (o->mismatched ? MISMATCHED : SUCCEEDED));
+    for (int from = 0, to = p->routed ? self->rank : 0; from < self->size; from++) {
+        for (size_t i = 0; i < p->receives[from].bytes / 4; i++) {
+            uint32_t expected = p->reducing ? 0 : value(o->call, from, to, i);
+            for (int other = 0; p->reducing && other < self->size; other++)
+                expected += value(o->call, other, to, i);
+            uint32_t got = ((uint32_t *)p->receives[from].data)[i];
+            CHECK(got == (o->mismatched ? value(o->call, self->rank, 0, i) : expected));
+        }
+        free(p->sends[from].data);
+        if (!o->in_place)
+            free(p->receives[from].data);
+    }
+}
+
+/* ---- Messages: each rank sends to the next, and only then receives from the one before ---- */
+
+static void address(operation *o, request_kind kind, int peer, uint32_t tag, piece data)
+{
+    memset(o, 0, sizeof *o);
+    request_init(&o->request, kind);
+    o->request.message = (message){peer, data.data, .header = {.tag = tag, .bytes = data.bytes}};
+}
+
+/* As if by Ctrl-C. Returns whether the message has yet to be sent, or received. */
+static bool start_and_cancel(rank *self, operation *o)
+{
+    request *r = &o->request;
+    waiter w = waiter_for(r);
+    start(self, o, false);
+    engine_poll(&self->engine, &w);
+    engine_cancel(&self->engine, r);
+    return r->outcome == ABORTED && !(r->kind == SEND && r->message.header_sent);
+}
+
+static void transfer(rank *self, request_kind kind, int peer, uint32_t tag, piece data)
+{
+    operation o;
+    address(&o, kind, peer, tag, data);
+    if (below(&self->own_random, 4) == 0 && !start_and_cancel(self, &o))
+        return;
+    address(&o, kind, peer, tag, data);
+    start(self, &o, below(&self->own_random, 2));
+    complete(self, &o);
+    CHECK(o.request.outcome == SUCCEEDED);
 }
 
 static void pass_around(rank *self, uint32_t call)
 {
-    rings *r = &self->rings;
-    int next = (r->rank + 1) % r->size, previous = (r->rank + r->size - 1) % r->size;
-    lane_kind lane = below(&self->shared_random, 2);
-    size_t count = below(&self->shared_random, r->capacity[lane]), bytes = 4 * count;
-    piece out = filled(call, r->rank, next, count), in = filled(0, 0, 0, count);
-    for (size_t sent = 0, got = 0;;) {
-        lookout l = {r, rings_activity(r)};
-        sent += ring_write(r, next, lane, out.data + sent, bytes - sent, &self->waiter);
-        got += ring_read(r, previous, lane, in.data + got, bytes - got, &self->waiter);
-        if (sent == bytes && got == bytes)
-            break;
-        CHECK(wait_until(something_happened, &l, &r->bells[r->rank], &self->waiter));
-    }
-    for (size_t i = 0; i < count; i++)
-        CHECK(((uint32_t *)in.data)[i] == value(call, previous, r->rank, i));
+    int next = (self->rank + 1) % self->size, previous = (self->rank + self->size - 1) % self->size;
+    size_t count = below(&self->shared_random, 2 << below(&self->shared_random, 13));
+    piece out = filled(call, self->rank, next, count), in = filled(0, 0, 0, count);
+    transfer(self, SEND, next, call, out);
     free(out.data);
+    transfer(self, RECEIVE, below(&self->own_random, 3) ? previous : ANY_SOURCE, call, in);
+    for (size_t i = 0; i < count; i++)
+        CHECK(((uint32_t *)in.data)[i] == value(call, previous, self->rank, i));
     free(in.data);
 }
 
 /* ---- Jobs ---- */
 
-static int64_t give_up(waiter *w, int64_t waited_ns) { return (void)w, (void)waited_ns, -1; }
+/* A few collectives, some of them pending together, with messages between them. */
+static void run_batch(rank *self, uint32_t first_call)
+{
+    operation batch[BATCH] = {0};
+    for (int i = 0; i < BATCH; i++) {
+        operation *o = &batch[i];
+        dawdle(self);
+        o->call = first_call + i;
+        plan_collective(self, o);
+        start(self, o, below(&self->own_random, 2));
+        if (!o->request.background)
+            complete(self, o);
+        if (below(&self->shared_random, 3) == 0)
+            pass_around(self, o->call);
+    }
+    for (int i = BATCH - 1; i >= 0; i--) {
+        complete(self, &batch[i]);
+        check_collective(self, &batch[i]);
+    }
+}
+
+/* The other ranks leave, which must wake rank 0 in a collective that they never come to. */
+static void await_departures(rank *self)
+{
+    engine *e = &self->engine;
+    operation o = {0};
+    request_init(&o.request, COLLECTIVE);
+    o.request.plan = (plan){o.sends, o.receives, .audience = EVERYONE};
+    start(self, &o, false);
+    waiter w = waiter_for(&o.request);
+    int64_t since = clock_ns();
+    while (__builtin_popcountll(w.departed) < self->size - 1)
+        CHECK(engine_wait(e, &w) == WAIT_CHECK && clock_ns() - since < PATIENCE_NS);
+    CHECK(engine_inspect(e).missing == w.departed);
+    for (int other = 1; other < self->size; other++)
+        CHECK(!strcmp(e->control.statuses[other].record, "done"));
+    engine_end(e);
+    CHECK(o.request.outcome == (self->size > 1 ? ABORTED : SUCCEEDED));
+}
 
 static void *run_rank(void *argument)
 {
     rank *self = argument;
-    for (long call = 1; call <= self->calls; call++) {
-        int64_t start = clock_ns();
-        dawdle(self);
-        bool by_ring = self->board.size > 1 && below(&self->shared_random, 4) == 0;
-        (by_ring ? pass_around : run_collective)(self, call);
-        CHECK(clock_ns() - start < PATIENCE_NS);
-    }
+    engine *e = &self->engine;
+    pthread_t background;
+    CHECK(pthread_create(&background, NULL, run_background_thread, self) == 0);
+    for (long call = 1; call <= self->calls; call += BATCH)
+        run_batch(self, call);
 
-    board *b = &self->board;
-    if (b->rank > 0) {
-        strcpy(b->seats[b->rank].note, "done");
-        seat_leave(b);
-        return NULL;
-    }
-    self->waiter.check = give_up;
-    CHECK(round_run(b, &self->waiter) == (b->size == 1));
-    for (int other = 1; other < b->size; other++) {
-        while (!seat_is_empty(b, other))
-            usleep(100);
-        CHECK(!has_arrived(b, other) && !strcmp(b->seats[other].note, "done"));
-    }
+    waiter drain = waiter_for(NULL); /* for the rest of a cancelled send */
+    while (engine_wait(e, &drain) != WAIT_OVER)
+        ;
+    self->finished = true;
+    strcpy(e->control.statuses[self->rank].record, "done");
+    self->rank ? engine_end(e) : await_departures(self);
+    CHECK(pthread_join(background, NULL) == 0);
     return NULL;
 }
 
-static char *zeroed(size_t bytes) { return memset(aligned_alloc(PAGE, bytes), 0, bytes); }
-
-static long run_job(int size, bool crowded, long calls)
+static long run_job(int size, bool oversubscribed, long calls)
 {
-    char *board_memory = zeroed(board_bytes(size, MAILBOX, SLOT));
-    char *narrow = zeroed(rings_bytes(size, RING)), *wide = zeroed(size * size * WIDE_RING);
-    uint32_t first_round = UINT32_MAX - 2 - calls / 4;
-    ((bell *)board_memory)->word = UINT32_MAX - 5; /* the count of wake-ups wraps too */
+    size_t rings_offset = control_bytes(size, MAILBOX, SLOT);
+    size_t bulk_offset = rings_offset + rings_bytes(size, EAGER_RING);
+    size_t bytes = bulk_offset + size * size * BULK_RING;
+    int fd = memfd_create("drive", 0);
+    CHECK(fd >= 0 && ftruncate(fd, bytes) == 0);
+    char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    uint32_t first_round = UINT32_MAX - 2 - calls / 4, first_bell = UINT32_MAX - 5; /* both wrap */
 
-    rank ranks[MOST_RANKS];
+    rank *ranks = calloc(size, sizeof *ranks);
+    for (int i = 0; i < size; i++) {
+        rank *r = &ranks[i];
+        engine *e = &r->engine;
+        *r = (rank){.rank = i, .size = size, .calls = calls};
+        r->shared_random = 2 * size + use_avx2;
+        r->own_random = 100 + i;
+        e->control = control_at(memory, i, size, MAILBOX, SLOT, first_round);
+        rings_init(&e->rings, memory + rings_offset, memory + bulk_offset, i, size, EAGER_RING,
+                   BULK_RING);
+        e->tuning = (tuning){0, 2 * SLOT, 3 * SLOT};
+        e->eager_limit = EAGER_RING / 4;
+        e->bulk_fd = fd;
+        e->bulk_offset = bulk_offset;
+        e->oversubscribed = oversubscribed;
+        *doorbell_of(&e->control, i) = first_bell;
+        engine_init(e);
+    }
     pthread_t threads[MOST_RANKS];
-    for (int i = 0; i < size; i++) {
-        ranks[i] = (rank){
-            .waiter = {crowded, stay, be_patient},
-            .board = board_at(board_memory, i, size, MAILBOX, SLOT, first_round),
-            .rings = rings_at(narrow, wide, i, size, RING, WIDE_RING),
-            .shared_random = 2 * size + use_avx2,
-            .own_random = 100 + i,
-            .calls = calls,
-        };
+    for (int i = 0; i < size; i++)
         CHECK(pthread_create(&threads[i], NULL, run_rank, &ranks[i]) == 0);
-    }
-    long sleeps = 0;
-    for (int i = 0; i < size; i++) {
+    for (int i = 0; i < size; i++)
         CHECK(pthread_join(threads[i], NULL) == 0);
-        CHECK(ranks[i].board.round < first_round);
-        sleeps += ranks[i].sleeps;
+
+    long wake_ups = 0;
+    for (int i = 0; i < size; i++) {
+        engine *e = &ranks[i].engine;
+        CHECK(e->control.round < first_round && !e->background);
+        wake_ups += (uint32_t)(*doorbell_of(&e->control, i) - first_bell) / 2;
+        engine_destroy(e);
     }
-    free(board_memory), free(narrow), free(wide);
-    return sleeps;
+    free(ranks);
+    munmap(memory, bytes);
+    close(fd);
+    return wake_ups;
 }
 
 void check_reductions(void); /* reductions.c */
@@ -212,13 +333,13 @@ void check_reductions(void); /* reductions.c */
 int main(int count, char **arguments)
 {
     CHECK(count == 2);
-    long calls = atol(arguments[1]), sleeps = 0;
+    long calls = atol(arguments[1]), wake_ups = 0;
     for (int portable = 0; portable < 2; portable++) {
         vector_choose(portable);
         check_reductions();
-        sleeps += run_job(portable ? 1 : 2, false, calls);
-        sleeps += run_job(portable ? 3 : MOST_RANKS, !portable, calls);
+        wake_ups += run_job(portable ? 1 : 2, false, calls);
+        wake_ups += run_job(portable ? 3 : MOST_RANKS, !portable, calls);
     }
-    printf("%ld\n", sleeps);
+    printf("%ld\n", wake_ups);
     return 0;
 }

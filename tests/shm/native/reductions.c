@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "reduce.h"
+#include "kernels/reduce.h"
 
 enum { SOURCES = 4, COUNT = 4099 }; /* more than a block, and not a whole number of vectors */
 

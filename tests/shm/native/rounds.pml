@@ -1,5 +1,6 @@
-/* The round and sleep protocol of round.c and wait.c, with no timeout to hide a lost wake-up:
- * one shows as an invalid end state. Data that is read too early or too late fails an assertion.
+/* The rounds of core/control.c, and how their waiters sleep. Data that is read too early or too
+ * late fails an assertion. Rank 0's calls are asynchronous: after it has arrived, it may not look at
+ * the round again until every other rank has finished it.
  *
  * Memory is sequentially consistent, except that a rank's arrival may linger in its store buffer
  * until its next fence. Defining a fault's name plants it; see test_model.py.
@@ -10,6 +11,7 @@
 #ifndef ROUNDS
 #define ROUNDS 3
 #endif
+#include "doorbell.pml"
 #define WRAP 4 /* the round counter wraps here, and starts three below */
 
 #if RANKS == 2
@@ -29,8 +31,8 @@
 #endif
 
 byte header[2 * RANKS], slot[2 * RANKS];
-byte bell;
-bool asleep[RANKS];
+byte sleepers; /* a bit for each rank that sleeps until the round is complete */
+byte done[RANKS];
 bool buffered[RANKS]; /* its arrival is not yet visible */
 byte round[RANKS] = WRAP - 3;
 
@@ -49,68 +51,76 @@ inline fence() {
 #endif
 }
 
-/* all_have_arrived: one load a step, resuming where the last look stopped. */
+/* round_is_complete: one load a step, resuming where the last look stopped. */
 inline look() {
     do
     :: d_step {
            next < RANKS && (next == me || header[HEADER(next, round[me])] == round[me]) -> next++
        }
     :: else -> break
-    od
+    od;
+    skip /* spin cannot jump from a loop straight into a d_step */
 }
 
-inline ring() {
+/* round_arrive: the last rank to arrive wakes the sleepers. */
+inline arrive() {
+    d_step { round[me] = (round[me] + 1) % WRAP; buffered[me] = true; next = 0 };
     fence();
-    word = bell;
+    look();
     if
-    :: atomic {
-           word & 1 && bell == word ->
-#ifdef NO_COUNT
-           bell = word - 1
-#else
-           bell = word + 1
+#ifndef NO_RING
+    :: next == RANKS ->
+        d_step { woken = sleepers; sleepers = 0 };
+        do
+        :: woken == 0 -> break
+        :: else ->
+            d_step { i = (woken & 1 -> 0 : (woken & 2 -> 1 : 2)); woken = woken & ~(1 << i) };
+            ring(i);
+            i = 0
+        od
 #endif
-       };
-       d_step { for (i : 0 .. RANKS - 1) { asleep[i] = false }; i = 0 }
     :: else
-    fi;
-    word = 0
+    fi
+}
+
+inline wait_for_round() {
+    do
+    :: next == RANKS -> break
+    :: else ->
+#ifdef ANNOUNCE_LAST
+        sleepers = sleepers | 1 << me;
+        announce(me);
+#else
+        announce(me);
+        sleepers = sleepers | 1 << me;
+#endif
+#ifndef NO_SECOND_LOOK
+        look();
+#endif
+        if
+        :: next < RANKS -> sleep(me); look()
+        :: else -> announced = 0
+        fi
+    od;
+    skip
 }
 
 active [RANKS] proctype rank() {
-    byte me = _pid, done, next, word, i;
+    byte me = _pid, next, word, announced, woken, i;
     do
-    :: done == ROUNDS -> break
+    :: done[me] == ROUNDS -> break
     :: else ->
         d_step { drain(me) }; /* stores keep their order */
-        slot[SLOT(me, round[me] + 1)] = done + 1;
-        d_step { round[me] = (round[me] + 1) % WRAP; buffered[me] = true; next = 0 };
-
-        look();
-        do
-        :: next == RANKS -> break
-        :: else ->
-            d_step { bell = bell | 1; word = bell };
-            fence();
-#ifndef NO_SECOND_LOOK
-            look();
-#endif
-            if
-            :: next < RANKS ->
-                d_step { asleep[me] = (bell == word); word = 0 }; /* the futex compares */
-                !asleep[me];
-                look()
-            :: else
-            fi
-        od;
-#ifdef NO_RING
-        skip;
-#else
-        ring();
-#endif
+        slot[SLOT(me, round[me] + 1)] = done[me] + 1;
+        arrive();
+        if
+        :: me == 0 -> done[1] > done[0] && done[RANKS - 1] > done[0]
+        :: true
+        fi;
+        wait_for_round();
         d_step {
-            done++;
-            for (i : 0 .. RANKS - 1) { assert(!READS(i) || slot[SLOT(i, round[me])] == done) };
+            done[me]++;
+            for (i : 0 .. RANKS - 1) { assert(!READS(i) || slot[SLOT(i, round[me])] == done[me]) };
             i = 0
         }
     od
@@ -122,4 +132,9 @@ end:
     do
     :: d_step { buffered[_pid - RANKS] -> drain(_pid - RANKS) }
     od
+}
+
+/* A rank's threads share its doorbell, and another may announce itself at any time. */
+active proctype background_thread() {
+    bell[1] = bell[1] | 1
 }

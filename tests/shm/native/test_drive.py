@@ -8,16 +8,16 @@ import pytest
 
 HERE = Path(__file__).parent
 CORE = HERE.parents[2] / "shm" / "csrc"
-PARTS = ("wait", "round", "plan", "ring", "copy", "handover", "reduce", "half", "vector")
+PARTS = ("core", "engine", "kernels")
 FLAGS = ("-std=gnu11", "-g", "-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-pthread")
 ADDRESS = ("-O2", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
-# TSan does not model fences. They only order the bell, which rounds.pml covers.
+# TSan does not model fences. They only order the doorbells, which the models cover.
 THREAD = ("-O2", "-fsanitize=thread", "-Wno-unknown-warning-option", "-Wno-tsan")
 
 
 def drive(folder, calls, flags, compiler="cc", runner=(), core=CORE):
     program = folder / "drive"
-    sources = [*HERE.glob("*.c"), *(core / f"{part}.c" for part in PARTS)]
+    sources = [*HERE.glob("*.c"), *(file for part in PARTS for file in (core / part).glob("*.c"))]
     subprocess.run([compiler, *FLAGS, *flags, f"-I{core}", *sources, "-o", program], check=True)
     return subprocess.run([*runner, program, str(calls)], capture_output=True, text=True)
 
@@ -47,7 +47,7 @@ def test_the_sanitizers_find_nothing(tmp_path, flags):
 
 
 @pytest.mark.sanitizers
-@pytest.mark.parametrize("file", ["round.c", "ring.c"])
+@pytest.mark.parametrize("file", ["core/control.c", "core/ring.c"])
 def test_tsan_finds_a_release_that_was_taken_out(tmp_path, file):
     core = core_with(tmp_path, file, "memory_order_release", "memory_order_relaxed")
     runner = ["env", "TSAN_OPTIONS=halt_on_error=1"]
@@ -55,8 +55,15 @@ def test_tsan_finds_a_release_that_was_taken_out(tmp_path, file):
 
 
 @pytest.mark.sanitizers
-def test_the_driver_notices_a_bell_that_is_not_rung(tmp_path):
-    core = core_with(tmp_path, "round.c", "bell_ring(b->bell);", "")
+@pytest.mark.parametrize(
+    ("file", "ring"),
+    [
+        ("core/control.c", "ring_each(c, atomic_exchange(c->round_sleepers, 0));"),
+        ("engine/messages.c", "doorbell_ring(doorbell_of(&e->control, to));"),
+    ],
+)
+def test_the_driver_notices_a_doorbell_that_is_not_rung(tmp_path, file, ring):
+    core = core_with(tmp_path, file, ring, "{}")
     assert "PATIENCE_NS" in drive(tmp_path, 600, ["-O1"], core=core).stderr
 
 

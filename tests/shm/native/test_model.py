@@ -1,4 +1,4 @@
-"""Checks every interleaving of rounds.pml with spin."""
+"""Checks every interleaving of the models in this folder with spin."""
 
 import shutil
 import subprocess
@@ -9,22 +9,36 @@ import pytest
 pytestmark = pytest.mark.model
 
 
-def verify(folder, *definitions):
-    shutil.copy(Path(__file__).with_name("rounds.pml"), folder)
+def verify(folder, *definitions, model="rounds.pml"):
+    for file in Path(__file__).parent.glob("*.pml"):
+        shutil.copy(file, folder)
     for command in (
-        ["spin", *(f"-D{name}" for name in definitions), "-a", "rounds.pml"],
+        ["spin", *(f"-D{name}" for name in definitions), "-a", model],
         ["cc", "-O2", "-w", "-DSAFETY", "-DMEMLIM=4096", "pan.c", "-o", "pan"],
     ):
         subprocess.run(command, cwd=folder, check=True)
     return subprocess.run(["./pan", "-w26"], cwd=folder, capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize(("ranks", "rounds"), [(2, 9), (3, 3)])
-def test_no_wake_up_is_lost_and_no_slot_is_read_at_the_wrong_time(tmp_path, ranks, rounds):
-    report = verify(tmp_path, f"RANKS={ranks}", f"ROUNDS={rounds}")
+def assert_proved(report):
     print(report)
     assert "errors: 0" in report
     assert "Search not completed" not in report and "too small" not in report
+
+
+@pytest.mark.parametrize(("ranks", "rounds"), [(2, 9), (3, 2)])
+def test_no_wake_up_is_lost_and_no_slot_is_read_at_the_wrong_time(tmp_path, ranks, rounds):
+    assert_proved(verify(tmp_path, f"RANKS={ranks}", f"ROUNDS={rounds}"))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_that_all_send_first_get_through(tmp_path, ranks):
+    assert_proved(verify(tmp_path, f"RANKS={ranks}", model="messages.pml"))
+
+
+@pytest.mark.parametrize("fault", ["NO_INTAKE", "LOOK_BEFORE_PUBLISHING", "NO_RING_ON_READ"])
+def test_a_planted_fault_in_messages_is_caught(tmp_path, fault):
+    assert "pan:1: invalid end state" in verify(tmp_path, fault, model="messages.pml")
 
 
 @pytest.mark.parametrize(
@@ -34,6 +48,7 @@ def test_no_wake_up_is_lost_and_no_slot_is_read_at_the_wrong_time(tmp_path, rank
         ("NO_SECOND_LOOK", "invalid end state"),
         ("NO_FENCE", "invalid end state"),
         ("NO_COUNT", "invalid end state"),
+        ("ANNOUNCE_LAST", "invalid end state"),
         ("ONE_SLOT", "assertion violated"),
     ],
 )

@@ -1,0 +1,82 @@
+/* One rank's view of the control block: rounds, sleeping, and which ranks are still there.
+ *
+ * In a round every rank fills its mailbox or slot and arrives. The round is complete once all have.
+ * Arriving hands the other ranks the right to read what this rank wrote for the round. It also
+ * hands back what they wrote for the round before. So once a round is complete, the other
+ * mailbox and slot are free to fill, and no call needs a closing barrier.
+ *
+ * A pair of ranks swaps instead: each fills the mailbox and slot that it has just read, whose lines
+ * are then in its cache already. So no rank may read its own back once it has arrived, nor fill
+ * any bytes before it has read what came in them.
+ */
+#pragma once
+
+#include "core/wait.h"
+#include "kernels/handover.h"
+
+typedef struct {
+    int rank, size;
+    uint32_t round;    /* the last one that this rank arrived at */
+    int first_missing; /* every rank below this one is known to have arrived there too */
+    int last_missed;   /* the last rank that was found missing in that round, or -1 */
+    size_t mailbox_bytes, mailbox_stride, slot_bytes;
+    _Atomic rank_set *round_sleepers;
+    rank_status *statuses;
+    char *doorbells, *mailboxes, *slots;
+    handover handover;
+} control;
+
+size_t control_bytes(int size, size_t mailbox_bytes, size_t slot_bytes);
+
+/* `round` is where counting starts: 0, or three or more below the wrap to test that. */
+control control_at(char *memory, int rank, int size, size_t mailbox_bytes, size_t slot_bytes,
+                   uint32_t round);
+
+static inline doorbell *doorbell_of(const control *c, int rank)
+{
+    return (doorbell *)(c->doorbells + rank * LINE);
+}
+
+/* ---- Rounds ---- */
+
+/* Which mailbox and slot a rank fills for a round. */
+static inline size_t place_of(const control *c, int rank, uint32_t round)
+{
+    return c->size == 2 ? (rank + round) % 2 : 2 * rank + round % 2;
+}
+
+static inline round_header *header_of(const control *c, int rank, uint32_t round)
+{
+    return (round_header *)(c->mailboxes + place_of(c, rank, round) * c->mailbox_stride);
+}
+
+static inline char *mailbox_of(const control *c, int rank, uint32_t round)
+{
+    return (char *)(header_of(c, rank, round) + 1);
+}
+
+static inline char *slot_of(const control *c, int rank, uint32_t round)
+{
+    return c->slots + place_of(c, rank, round) * c->slot_bytes;
+}
+
+/* Arrives at the next round. The round before must be complete. */
+void round_arrive(control *);
+
+bool round_is_complete(control *);
+rank_set round_missing(const control *);
+
+/* ---- Sleeping ---- */
+
+/* As `doorbell_announce`. Messages and departures always ring; a complete round only if asked. */
+uint32_t control_announce(const control *, bool awaits_round);
+
+/* Sleeps until the doorbell rings, a rank outside `departed` dies, or the time is up.
+ * Returns false if a signal arrived. */
+bool control_sleep(const control *, uint32_t announced, rank_set departed, int64_t ns);
+
+/* ---- Departures ---- */
+
+void control_leave(const control *);
+rank_set ranks_that_left(const control *);
+rank_set ranks_that_died(const control *);

@@ -1,0 +1,44 @@
+/* Byte streams with one writer and one reader, two for every ordered pair of ranks; see layout.h.
+ *
+ * Committing hands the reader the right to read those bytes. Consuming hands the writer the right
+ * to overwrite them. Neither wakes the other end: the caller rings its doorbell.
+ */
+#pragma once
+
+#include "core/layout.h"
+#include "kernels/handover.h"
+
+/* One rank's ends. Capacities are powers of two. Arrays of two are indexed by EAGER and BULK. */
+typedef struct {
+    int rank, size;
+    size_t capacity[2], row_bytes;
+    char *data[2];
+    char *written_rows, *read_rows;
+    /* Private copies of the shared cursors, which save fetching a line from the other end. */
+    struct {
+        uint64_t written, read, known_read_by_peer;
+    } ends[MAX_RANKS][2];
+    handover handover;
+} rings;
+
+/* The memory for the cursors and the eager rings. */
+size_t rings_bytes(int size, size_t eager_bytes);
+
+void rings_init(rings *, char *memory, char *bulk_memory, int rank, int size, size_t eager_bytes,
+                size_t bulk_bytes);
+
+/* Where the bulk ring to a rank starts in `bulk_memory`. */
+size_t bulk_ring_offset(const rings *, int to);
+
+/* How many of `wanted` bytes can be written now. */
+size_t ring_room(rings *, int to, lane, size_t wanted);
+size_t ring_unread(const rings *, int from, lane);
+
+/* Copy without telling the other end. The caller has checked that the bytes fit, or are there.
+ * Reading into NULL skips them. */
+void ring_write(rings *, int to, lane, const void *data, size_t bytes);
+void ring_read(rings *, int from, lane, void *data, size_t bytes);
+
+/* Tell the other end about everything written, or read, so far. */
+void ring_commit(const rings *, int to, lane);
+void ring_consume(const rings *, int from, lane);

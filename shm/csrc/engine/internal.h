@@ -1,0 +1,63 @@
+/* What the engine's files share. Apart from `lock`, all of it needs the lock to be held. */
+#pragma once
+
+#include "engine/engine.h"
+
+enum {
+    SLOW_BYTES = 128 * 1024,    /* moving this much takes longer than `waiter.unblock` */
+    URGENT_BYTES = 1024 * 1024, /* and this much is worth the background thread's time */
+};
+
+/* A thread that holds the lock for long looks at `contenders`, and makes way. */
+static inline void lock(engine *e)
+{
+    if (pthread_mutex_trylock(&e->mutex) == 0)
+        return;
+    e->contenders++;
+    pthread_mutex_lock(&e->mutex);
+    e->contenders--;
+}
+
+static inline void unlock(engine *e) { pthread_mutex_unlock(&e->mutex); }
+
+static inline void unblock_for(waiter *w, size_t bytes)
+{
+    if (w && bytes >= SLOW_BYTES)
+        w->unblock(w);
+}
+
+/* This process's other threads sleep on the same doorbell that the peers ring. */
+static inline void wake_sleepers(engine *e)
+{
+    if (e->sleepers)
+        doorbell_ring(doorbell_of(&e->control, e->control.rank));
+}
+
+/* Has a parked background thread keep an eye on the background requests again. */
+static inline void unpark_thread(engine *e)
+{
+    if (e->thread_parked && e->background)
+        doorbell_ring(&e->thread_bell);
+}
+
+/* ---- engine.c ---- */
+
+void finish(engine *, request *, request_outcome);
+void suspend(engine *, request *);
+void end(engine *);
+
+/* ---- collectives.c ---- */
+
+/* Returns whether anything moved. */
+bool collectives_advance(engine *, waiter *);
+void collectives_count(engine *, request *);
+
+/* ---- messages.c ---- */
+
+void messages_start(engine *, request *, waiter *);
+bool messages_advance(engine *, waiter *);
+void messages_cancel(engine *, request *);
+void messages_abort(engine *);
+void messages_stall(engine *);
+void messages_inject(engine *, int source, const message_header *, const char *payload);
+void messages_fill(engine *, request *receive, const char *payload);

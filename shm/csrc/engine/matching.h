@@ -1,0 +1,51 @@
+/* Pairs messages with receives by source and tag, at a cost that does not grow with their number.
+ *
+ * A hash table has two queues for each source and tag: the receives that wait for a message, and
+ * the unexpected messages that wait for a receive. ANY_SOURCE is a source of its own there, so an
+ * unexpected message is in two queues, and an arriving one has two to choose its receive from.
+ */
+#pragma once
+
+#include "engine/request.h"
+
+/* A message that was read before a receive for it had been posted. */
+typedef struct {
+    list by_source, by_tag, in_order;
+    int source;
+    message_header header;
+    char *data; /* NULL for an EXTERNAL payload */
+} unexpected;
+
+typedef struct match_entry match_entry;
+
+typedef struct {
+    match_entry **table;
+    size_t capacity, entries;
+    uint64_t posts;
+    list unexpected; /* all of them, oldest first */
+
+    /* How many receives are posted for each source, and for any; and the sources that have some.
+     * These decide which rings are read, so ranks too high to have a ring are left out. */
+    size_t posted[MAX_RANKS], posted_for_any;
+    rank_set wanted;
+    size_t held_bytes[MAX_RANKS]; /* the memory that each source's unexpected messages take */
+} matcher;
+
+/* The matcher must be zero. */
+void matcher_init(matcher *);
+
+/* Frees the table and the unexpected messages. No receive may be posted. */
+void matcher_clear(matcher *);
+
+/* These two return false if memory ran out. */
+bool matcher_post(matcher *, request *receive);
+bool matcher_store(matcher *, unexpected *, bool ahead_of_others);
+
+void matcher_unpost(matcher *, request *receive);
+
+/* Each removes the earliest match and returns it, or NULL. */
+request *matcher_take_receive(matcher *, int source, int64_t tag);
+unexpected *matcher_take_message(matcher *, int source_or_any, int64_t tag);
+
+/* Removes every posted receive, and appends it to the list. */
+void matcher_unpost_all(matcher *, list *receives);

@@ -1,0 +1,70 @@
+/* Every collective is a plan: the pieces that a rank sends, and where it puts those it gets.
+ *
+ * A piece is the bytes that one rank sends to another. It moves in chunks, one a round, through
+ * the sender's mailbox if it fits there and through its slots if not. When each peer gets a
+ * different piece, the mailbox or slot is divided into one share for each.
+ */
+#pragma once
+
+#include "core/control.h"
+#include "kernels/reduce.h"
+
+enum { EVERYONE = -1 };
+
+typedef struct {
+    char *data;
+    size_t bytes;
+} piece;
+
+static inline bool overlap(piece a, piece b)
+{
+    return a.bytes && b.bytes && (uintptr_t)a.data < (uintptr_t)b.data + b.bytes &&
+           (uintptr_t)b.data < (uintptr_t)a.data + a.bytes;
+}
+
+typedef enum { BY_EXTERNAL, BY_MAILBOX, BY_SEGMENT, TRANSPORTS } transport;
+
+typedef struct {
+    /* The caller sets these, and leaves the rest zero. */
+    piece *sends, *receives;     /* one for each rank */
+    uint64_t signature, balance; /* see `round_header` */
+    int audience;                /* the one rank that receives, or EVERYONE */
+    bool routed;                 /* rank i gets sends[i]; otherwise all get sends[own rank] */
+    bool one_way;                /* a broadcast: one rank sends, and all know how much */
+    bool reducing;               /* what arrives is combined into receives[own rank] */
+    reducer reducer;
+
+    /* Instead, each rank sends a string of any length that fits its mailbox. The plan points
+     * `receives` into `strings`, which the caller frees, and sets `continues` if any rank had. */
+    bool of_strings, continues;
+    char *strings;
+
+    enum { UNSTARTED, CHOOSING, AGREEING, MOVING } phase;
+    bool sliced, streaming;
+    size_t largest; /* the largest piece: this rank's at first, and anybody's once they agree */
+    size_t mailbox_share, slot_share;
+    size_t chunk; /* the number of the one that is on its way */
+} plan;
+
+/* Sizes in bytes at which the method changes. The first two must be equal on all ranks. */
+typedef struct {
+    size_t external_below; /* smaller pieces are left to the caller, once the ranks agree */
+    size_t slice_from;     /* larger reductions are shared out, one slice for each rank */
+    size_t stream_from;    /* larger outputs are written past the cache */
+} tuning;
+
+typedef enum {
+    PLAN_CONTINUES,
+    PLAN_FINISHED,
+    PLAN_IS_EXTERNAL,
+    PLAN_MISMATCHED, /* all ranks learn this in the same round, before any output is written */
+    PLAN_OUT_OF_MEMORY,
+} plan_status;
+
+size_t plan_largest_sent(const plan *, int rank, int size);
+
+/* Does the work up to the next round's arrival at most. The current round must be complete. */
+plan_status plan_step(plan *, control *, const tuning *);
+
+/* How a finished plan's pieces travelled. */
+transport plan_transport(const plan *);

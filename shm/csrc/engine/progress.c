@@ -1,0 +1,254 @@
+/* Waiting is making progress: a waiter moves every pending request along, not only its own. When
+ * nothing moves it spins, then yields its core, and then sleeps on its rank's doorbell.
+ *
+ * The background thread is one more waiter, which steps in only when nobody else has waited for a
+ * whole tick. So a request that is waited for promptly never crosses a thread.
+ */
+#include "engine/internal.h"
+
+#include <sched.h>
+
+enum {
+    TICK_NS = MILLISECOND_NS,
+    TICKS_BEFORE_PARKING = 100,
+    PARKED_NS = 2 * SECOND_NS,
+    MOVES_BETWEEN_CLOCK_READS = 64,
+    PASSES_IN_A_POLL = 4,
+};
+
+static bool progress(engine *e, waiter *w)
+{
+    if (e->ended)
+        return false;
+    bool moved = collectives_advance(e, w);
+    if (e->rings.size && e->sending | e->reading | e->matcher.wanted | e->matcher.posted_for_any)
+        moved |= messages_advance(e, w);
+    if (moved)
+        wake_sleepers(e);
+    return moved;
+}
+
+bool engine_poll(engine *e, waiter *w)
+{
+    int passes = 0;
+    lock(e);
+    while (passes < PASSES_IN_A_POLL && progress(e, w))
+        passes++;
+    unlock(e);
+    return passes == PASSES_IN_A_POLL;
+}
+
+/* The time is read lazily, so a stall counts from when a waiter first notices it. */
+static void note_stall(engine *e, int64_t now)
+{
+    if (e->stalled_at_step != e->steps) {
+        e->stalled_at_step = e->steps;
+        e->stalled_since_ns = now;
+    }
+}
+
+engine_status engine_inspect(engine *e)
+{
+    int64_t now = clock_ns();
+    lock(e);
+    note_stall(e, now);
+    engine_status status = {FIRST(&e->collectives, request, queue), 0, now - e->stalled_since_ns};
+    if (status.head && state_of(status.head) == PENDING)
+        status.missing = round_missing(&e->control);
+    unlock(e);
+    return status;
+}
+
+/* ---- Waiting ---- */
+
+static bool has_external_send(const engine *e)
+{
+    for (list *node = e->external_messages.next; node != &e->external_messages; node = node->next)
+        if (CONTAINER(node, request, queue)->kind == SEND)
+            return true;
+    return false;
+}
+
+static bool is_over(const engine *e, const waiter *w)
+{
+    if (w->awaited) {
+        request_state state = state_of(w->awaited);
+        return state == DONE || (state == SUSPENDED && !w->awaited->background);
+    }
+    if (w->in_background)
+        return e->ended || !e->background || e->waiters || e->waits != w->waits_seen;
+    return list_is_empty(&e->collectives) && !e->sending && !has_external_send(e);
+}
+
+static bool has_work(const engine *e, const waiter *w)
+{
+    return (w->takes_suspended && !list_is_empty(&e->suspended)) ||
+           (w->takes_callbacks && !list_is_empty(&e->callbacks));
+}
+
+/* Returns true, and says why, if the wait must stop for now. Otherwise says for how long not. */
+static bool is_due(engine *e, waiter *w, wait_result *why, int64_t *remaining_ns)
+{
+    int64_t now = clock_ns();
+    note_stall(e, now);
+    if (!w->since_ns)
+        w->since_ns = now;
+    if (!w->check_at_ns)
+        w->check_at_ns = now + w->check_after_ns;
+
+    rank_set departed = ranks_that_left(&e->control) | ranks_that_died(&e->control);
+    bool expires_first = w->deadline_ns && w->deadline_ns < w->check_at_ns;
+    *remaining_ns = (expires_first ? w->deadline_ns : w->check_at_ns) - now;
+    *why = expires_first && departed == w->departed ? WAIT_EXPIRED : WAIT_CHECK;
+    bool due = *remaining_ns <= 0 || departed != w->departed;
+    w->departed = departed;
+    return due;
+}
+
+static void yield_core(engine *e, waiter *w)
+{
+    w->unblock(w);
+    unlock(e);
+    sched_yield();
+    lock(e);
+}
+
+/* A mutex is not fair, so unlocking alone would not let a blocked thread in. */
+static void make_way(engine *e, waiter *w)
+{
+    w->unblock(w);
+    unlock(e);
+    while (e->contenders)
+        sched_yield();
+    lock(e);
+}
+
+/* Returns true, and says why, if the wait must stop for now. */
+static bool fall_asleep(engine *e, waiter *w, wait_result *why)
+{
+    request *head = FIRST(&e->collectives, request, queue);
+    uint32_t announced = control_announce(&e->control, head && state_of(head) == PENDING);
+    if (!e->ended)
+        messages_stall(e);
+    if (progress(e, w) || is_over(e, w)) {
+        w->idle = (backoff){0};
+        return false;
+    }
+    int64_t remaining_ns;
+    if (is_due(e, w, why, &remaining_ns))
+        return true;
+
+    e->sleepers++;
+    w->unblock(w);
+    unlock(e);
+    bool undisturbed = control_sleep(&e->control, announced, w->departed, remaining_ns);
+    lock(e);
+    e->sleepers--;
+    *why = WAIT_CHECK;
+    return !undisturbed;
+}
+
+static wait_result drive(engine *e, waiter *w)
+{
+    wait_result why;
+    int64_t remaining_ns;
+    for (unsigned moves = 0;;) {
+        if (has_work(e, w))
+            return WAIT_HAS_WORK;
+        if (is_over(e, w))
+            return WAIT_OVER;
+        if (atomic_load_explicit(&e->contenders, memory_order_relaxed)) {
+            make_way(e, w);
+            if (is_over(e, w))
+                continue;
+        }
+        if (progress(e, w)) {
+            w->idle = (backoff){0};
+            if (++moves % MOVES_BETWEEN_CLOCK_READS == 0 && is_due(e, w, &why, &remaining_ns))
+                break;
+        } else if (!e->oversubscribed && backoff_spin(&w->idle)) {
+            continue;
+        } else if (backoff_may_yield(&w->idle)) {
+            yield_core(e, w);
+        } else if (!has_work(e, w) && fall_asleep(e, w, &why)) {
+            break;
+        }
+    }
+    w->check_at_ns = 0;
+    return is_over(e, w) ? WAIT_OVER : why;
+}
+
+wait_result engine_wait(engine *e, waiter *w)
+{
+    lock(e);
+    e->waiters++;
+    e->waits += !is_over(e, w);
+    wait_result result = drive(e, w);
+    e->waiters--;
+    if (result != WAIT_CHECK)
+        unpark_thread(e);
+    unlock(e);
+    return result;
+}
+
+/* ---- The background thread ---- */
+
+/* Returns false if the whole time passed without anybody ringing. */
+static bool rest(engine *e, int64_t ns)
+{
+    futex bell = {&e->thread_bell, doorbell_announce(&e->thread_bell)};
+    unlock(e);
+    futex_sleep(bell, ns);
+    lock(e);
+    return e->thread_bell != bell.expected;
+}
+
+static wait_result serve(engine *e, waiter *w)
+{
+    bool unattended = e->background && w->waits_seen == e->waits && w->since_ns;
+    for (int quiet_ticks = 0;;) {
+        if (has_work(e, w))
+            return WAIT_HAS_WORK;
+        if (e->ended)
+            return WAIT_OVER;
+
+        if (e->background && !e->waiters && (unattended || e->thread_wanted)) {
+            e->thread_wanted = false;
+            w->waits_seen = e->waits;
+            w->idle = (backoff){0};
+            wait_result result = drive(e, w);
+            if (result != WAIT_OVER)
+                return result;
+            quiet_ticks = 0;
+        }
+        if (!e->background) {
+            w->since_ns = w->check_at_ns = w->departed = e->thread_wanted = 0;
+            if (!list_is_empty(&e->finished) && w->waits_seen == e->waits)
+                return WAIT_HAS_WORK;
+        }
+
+        uint64_t submissions = e->submissions;
+        bool was_busy = e->background;
+        w->waits_seen = e->waits;
+        e->thread_parked = ++quiet_ticks > TICKS_BEFORE_PARKING && (!was_busy || e->waiters);
+        bool rung = e->ended || rest(e, e->thread_parked ? PARKED_NS : TICK_NS);
+        if (e->thread_parked && !rung && !e->background) {
+            e->thread_parked = false;
+            return WAIT_OVER;
+        }
+        unattended = was_busy && !rung && (w->waits_seen == e->waits || e->urgent);
+        if (submissions != e->submissions || rung)
+            quiet_ticks = 0;
+        e->thread_parked = false;
+    }
+}
+
+wait_result engine_serve(engine *e, waiter *w)
+{
+    w->in_background = w->takes_suspended = w->takes_callbacks = true;
+    w->unblock(w);
+    lock(e);
+    wait_result result = serve(e, w);
+    unlock(e);
+    return result;
+}

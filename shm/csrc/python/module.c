@@ -1,0 +1,153 @@
+/* shm._core: its functions, and the types that it offers. _core.pyi documents them. */
+#define IMPORTS_NUMPY
+#include "python/objects.h"
+
+#include "kernels/copy.h"
+#include "kernels/vector.h"
+
+bool import_numpy(void) { return PyArray_ImportNumPyAPI() == 0; }
+
+static bool are_sizes(int size, size_t first, size_t second)
+{
+    bool sane = size >= 1 && size <= MAX_RANKS && larger(first, second) <= (size_t)1 << 40;
+    if (!sane)
+        PyErr_Format(PyExc_ValueError, "expected 1 to %d ranks, and sizes from 0 to 1 TiB",
+                     MAX_RANKS);
+    return sane;
+}
+
+static PyObject *core_board_bytes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int size;
+    Py_ssize_t mailbox_bytes, slot_bytes;
+    if (!PyArg_ParseTuple(args, "inn:board_bytes", &size, &mailbox_bytes, &slot_bytes) ||
+        !are_sizes(size, mailbox_bytes, slot_bytes))
+        return NULL;
+    return PyLong_FromSize_t(control_bytes(size, mailbox_bytes, slot_bytes));
+}
+
+static PyObject *core_rings_bytes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int size;
+    Py_ssize_t ring_bytes;
+    if (!PyArg_ParseTuple(args, "in:rings_bytes", &size, &ring_bytes) ||
+        !are_sizes(size, ring_bytes, 0))
+        return NULL;
+    return PyLong_FromSize_t(rings_bytes(size, ring_bytes));
+}
+
+/* Returns what is left of the budget, or a negative number if the value is not plain or too big. */
+static Py_ssize_t spend_on_plain(PyObject *value, Py_ssize_t budget)
+{
+    if (--budget < 0 || value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
+        PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value))
+        return budget;
+    if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
+        for (Py_ssize_t i = 0; budget >= 0 && i < PySequence_Fast_GET_SIZE(value); i++)
+            budget = spend_on_plain(PySequence_Fast_GET_ITEM(value, i), budget);
+        return budget;
+    }
+    if (!PyDict_CheckExact(value))
+        return -1;
+    PyObject *key, *entry;
+    for (Py_ssize_t position = 0; budget >= 0 && PyDict_Next(value, &position, &key, &entry);)
+        budget = spend_on_plain(entry, spend_on_plain(key, budget));
+    return budget;
+}
+
+static PyObject *core_is_plain(PyObject *Py_UNUSED(module), PyObject *value)
+{
+    enum { MOST_OBJECTS = 200 }; /* which also bounds the depth, and ends a cycle */
+    return PyBool_FromLong(spend_on_plain(value, MOST_OBJECTS) >= 0);
+}
+
+static PyObject *core_copy(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer to, from;
+    int streaming = 0;
+    if (!PyArg_ParseTuple(args, "w*y*|p:copy", &to, &from, &streaming))
+        return NULL;
+    void (*move)(char *, const char *, size_t) = streaming ? copy_streaming : copy;
+    if (to.len != from.len) {
+        PyErr_Format(PyExc_ValueError, "cannot copy %zd bytes into %zd", from.len, to.len);
+    } else if (overlap((piece){to.buf, to.len}, (piece){from.buf, from.len})) {
+        PyErr_SetString(PyExc_ValueError, "cannot copy between buffers that overlap");
+    } else {
+        Py_BEGIN_ALLOW_THREADS
+        move(to.buf, from.buf, to.len);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&to);
+    PyBuffer_Release(&from);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *core_sleep_on(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer word;
+    unsigned int expected;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "y*Id:sleep_on", &word, &expected, &seconds))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    futex_sleep((futex){word.buf, expected}, nanoseconds(seconds));
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&word);
+    Py_RETURN_NONE;
+}
+
+static PyObject *core_wake(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer word;
+    if (!PyArg_ParseTuple(args, "y*:wake", &word))
+        return NULL;
+    futex_wake(word.buf);
+    PyBuffer_Release(&word);
+    Py_RETURN_NONE;
+}
+
+static PyObject *core_choose_vectors(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int portable;
+    if (!PyArg_ParseTuple(args, "p:choose_vectors", &portable))
+        return NULL;
+    vector_choose(portable);
+    Py_RETURN_NONE;
+}
+
+static PyObject *core_vector_level(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    return PyUnicode_FromString(use_avx2 ? "avx2" : "portable");
+}
+
+static PyMethodDef functions[] = {
+    {"board_bytes", core_board_bytes, METH_VARARGS, NULL},
+    {"rings_bytes", core_rings_bytes, METH_VARARGS, NULL},
+    {"details", core_details, METH_O, NULL},
+    {"pieces", core_pieces, METH_O, NULL},
+    {"is_plain", core_is_plain, METH_O, NULL},
+    {"copy", core_copy, METH_VARARGS, NULL},
+    {"sleep_on", core_sleep_on, METH_VARARGS, NULL},
+    {"wake", core_wake, METH_VARARGS, NULL},
+    {"choose_vectors", core_choose_vectors, METH_VARARGS, NULL},
+    {"vector_level", core_vector_level, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "shm._core",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    vector_choose(false);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddType(module, &engine_type) < 0 ||
+                   PyModule_AddType(module, &request_type) < 0 ||
+                   PyModule_AddIntMacro(module, MAX_RANKS) < 0))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,55 @@
+/* The bindings. Only the files that include this header use Python; the others need only libc.
+ *
+ *   module.c       shm._core and its functions
+ *   engine_type.c  Engine: its life, and what Python may ask about it
+ *   request_type.c Request, which is the base of zmqdist's Work
+ *   details.c      what hooks may know about a request
+ *   collectives.c  Engine's collectives; planners.c turns their arguments into plans
+ *   messages.c     Engine's sends and receives
+ *   arguments.c    takes arrays, ranks and operations, and has Python word what is wrong with them
+ *   arrays.c       finds an array's memory; tensors.c does that for torch
+ *   run.c          starts requests, waits for them, and takes the steps that need Python
+ *
+ * _core.pyi documents what Python sees.
+ */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL shm_numpy_api
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include <stdbool.h>
+
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* From none for a negative time, up to some years for an infinite one. */
+static inline int64_t nanoseconds(double seconds)
+{
+    return seconds > 0 ? (seconds < 1e9 ? seconds : 1e9) * 1e9 : 0;
+}
+
+/* Sets TypeError unless the count is within the bounds. */
+static inline bool takes_arguments(const char *name, Py_ssize_t given, Py_ssize_t least,
+                                   Py_ssize_t most)
+{
+    if (given >= least && given <= most)
+        return true;
+    PyErr_Format(PyExc_TypeError, "%s() takes %zd arguments, not %zd", name, most, given);
+    return false;
+}
+
+/* For a call whose result does not matter: whether it returned one. */
+static inline bool succeeded(PyObject *result)
+{
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+/* Called when an engine is made, so that a launcher can use the rest of shm without numpy. */
+bool import_numpy(void);

@@ -1,0 +1,215 @@
+/* Request: its life, its methods, and what Python may ask about it. */
+#include "python/objects.h"
+
+Request *request_new(Engine *e, request_kind kind, PyObject *operation, bool asynchronous)
+{
+    Request *r = asynchronous ? (Request *)PyType_GenericAlloc(e->work_type, 0)
+                              : PyObject_GC_New(Request, &request_type);
+    if (!r)
+        return NULL;
+    if (!asynchronous)
+        memset(&r->request, 0, sizeof *r - offsetof(Request, request));
+    request_init(&r->request, kind);
+    list_init(&r->node);
+    r->request.background = asynchronous;
+    r->request.external = e->external && kind != RECEIVE;
+    r->engine = (Engine *)Py_NewRef(e);
+    r->operation = Py_NewRef(operation);
+    r->op = r->root = -1;
+
+    bool allocated = !e->traced || (r->request.waited_ns = PyMem_Calloc(e->size, sizeof(int64_t)));
+    if (allocated && kind == COLLECTIVE) {
+        plan *p = &r->request.plan;
+        allocated = (p->sends = PyMem_Calloc(2 * e->size, sizeof(piece))) != NULL;
+        p->receives = p->sends + e->size;
+        p->audience = EVERYONE;
+    }
+    if (!allocated) {
+        Py_DECREF(r);
+        return (Request *)PyErr_NoMemory();
+    }
+    return r;
+}
+
+static int request_traverse(Request *r, visitproc visit, void *arg)
+{
+    PyObject *held[] = {(PyObject *)r->engine, r->arguments[0], r->arguments[1], r->task, r->views,
+                        r->result, r->error, r->callbacks};
+    for (size_t i = 0; i < sizeof held / sizeof *held; i++)
+        Py_VISIT(held[i]);
+    return 0;
+}
+
+/* The engine holds a reference to a pending request, so this is never called for one. */
+static int request_clear(Request *r)
+{
+    PyObject **held[] = {&r->arguments[0], &r->arguments[1], &r->task,     &r->views,
+                         &r->result,       &r->error,        &r->callbacks};
+    for (size_t i = 0; i < sizeof held / sizeof *held; i++)
+        Py_CLEAR(*held[i]);
+    return 0;
+}
+
+static void request_dealloc(Request *r)
+{
+    PyObject_GC_UnTrack(r);
+    request_clear(r);
+    unpin_all(&r->pins);
+    staging_free(&r->request.staged);
+    if (r->request.waited_ns)
+        PyMem_Free(r->request.waited_ns);
+    if (r->request.kind == COLLECTIVE) {
+        PyMem_Free(r->request.plan.sends);
+        free(r->request.plan.strings);
+    } else if (r->request.message.any_size) {
+        free(r->request.message.data);
+    }
+    Py_DECREF(r->operation);
+    Py_DECREF(r->engine);
+    Py_TYPE(r)->tp_free(r);
+}
+
+/* ---- Outcomes ---- */
+
+PyObject *request_error(Request *r)
+{
+    if (r->error || r->request.outcome == SUCCEEDED)
+        return r->error;
+    PyObject *hooks = r->engine->hooks;
+    PyObject *error = r->request.outcome == ABORTED
+                          ? PyObject_CallMethod(hooks, "failure", NULL)
+                          : PyObject_CallMethod(hooks, "explain_message", "O", r);
+    if (error && r->error) /* another thread was quicker */
+        Py_DECREF(error);
+    else if (error)
+        r->error = error;
+    return error ? r->error : NULL;
+}
+
+bool request_check(Request *r)
+{
+    if (r->request.outcome == SUCCEEDED)
+        return true;
+    PyObject *error = request_error(r);
+    if (error)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    if (!PyObject_GC_IsTracked((PyObject *)r)) /* its traceback may lead back here */
+        Py_CLEAR(r->error);
+    return false;
+}
+
+PyObject *request_view(Request *r, piece p)
+{
+    npy_intp bytes = p.bytes;
+    PyObject *view = PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, bytes ? p.data : NULL);
+    if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(r)) < 0)
+        Py_CLEAR(view);
+    return view;
+}
+
+PyObject *request_strings(Request *r)
+{
+    PyObject *strings = PyList_New(r->engine->size);
+    for (int i = 0; strings && i < r->engine->size; i++) {
+        piece p = r->request.plan.receives[i];
+        PyObject *string = i == r->engine->rank ? Py_NewRef(r->arguments[1])
+                                                : PyBytes_FromStringAndSize(p.data, p.bytes);
+        PyList_SET_ITEM(strings, i, string);
+        if (!string)
+            Py_CLEAR(strings);
+    }
+    return strings;
+}
+
+/* ---- Methods ---- */
+
+static int await_for(Request *r, PyObject *seconds)
+{
+    if (seconds == Py_None)
+        return await_request(r, 0);
+    int64_t limit_ns = nanoseconds(PyFloat_AsDouble(seconds));
+    return PyErr_Occurred() ? -1 : await_request(r, limit_ns ? limit_ns : 1);
+}
+
+static PyObject *request_wait(Request *r, PyObject *const *args, Py_ssize_t given, PyObject *names)
+{
+    Py_ssize_t named = names ? PyTuple_GET_SIZE(names) : 0;
+    if (given + named > 1 ||
+        (named && PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, 0), "timeout")))
+        return PyErr_Format(PyExc_TypeError, "wait() takes only a timeout");
+    PyObject *seconds = given + named && args[0] != Py_None
+                            ? PyObject_CallMethod(r->engine->checks, "seconds", "(O)", args[0])
+                            : Py_NewRef(Py_None);
+    int done = seconds ? await_for(r, seconds) : -1;
+    if (done == 0)
+        succeeded(PyObject_CallMethod(r->engine->hooks, "refuse_to_wait", "OO", r, seconds));
+    Py_XDECREF(seconds);
+    return done > 0 && request_check(r) ? Py_NewRef(Py_True) : NULL;
+}
+
+static PyObject *request_await(Request *r, PyObject *seconds)
+{
+    int done = await_for(r, seconds);
+    return done < 0 ? NULL : PyBool_FromLong(done);
+}
+
+static PyObject *request_is_completed(Request *r, PyObject *Py_UNUSED(none))
+{
+    if (state_of(&r->request) != DONE && poll_engine(r->engine) < 0)
+        return NULL;
+    return PyBool_FromLong(state_of(&r->request) == DONE);
+}
+
+static PyObject *request_exception(Request *r, PyObject *Py_UNUSED(none))
+{
+    PyObject *error = state_of(&r->request) == DONE ? request_error(r) : NULL;
+    return PyErr_Occurred() ? NULL : Py_NewRef(error ? error : Py_None);
+}
+
+static PyObject *request_results(Request *r, PyObject *Py_UNUSED(none))
+{
+    PyObject *first = r->arguments[0];
+    return r->result              ? Py_NewRef(r->result)
+           : !first               ? PyList_New(0)
+           : PyTuple_Check(first) ? PySequence_List(first)
+                                  : Py_BuildValue("[O]", first);
+}
+
+static PyObject *request_add_callback(Request *r, PyObject *callback)
+{
+    if (state_of(&r->request) == DONE)
+        Py_RETURN_FALSE;
+    if (!refuse_if_forked(r->engine) || (!r->callbacks && !(r->callbacks = PyList_New(0))))
+        return NULL;
+    if (!engine_add_callback(&r->engine->core, &r->request))
+        Py_RETURN_FALSE;
+    return PyList_Append(r->callbacks, callback) < 0 ? NULL : Py_NewRef(Py_True);
+}
+
+static PyMethodDef methods[] = {
+    {"wait", METHOD(request_wait), METH_FASTCALL | METH_KEYWORDS,
+     "wait($self, timeout=None)\n--\n\n"
+     "Wait until the operation has completed, and return True or raise its error.\n\n"
+     "If `timeout` runs out first, this raises DistTimeoutError and the operation goes on."},
+    {"is_completed", METHOD(request_is_completed), METH_NOARGS,
+     "is_completed($self)\n--\n\n"
+     "Move the operation along without waiting, and say whether it has succeeded or failed."},
+    {"exception", METHOD(request_exception), METH_NOARGS,
+     "exception($self)\n--\n\nThe operation's error, or None if it has not failed so far."},
+    {"_await", METHOD(request_await), METH_O, NULL},
+    {"_results", METHOD(request_results), METH_NOARGS, NULL},
+    {"_add_callback", METHOD(request_add_callback), METH_O, NULL},
+    {0},
+};
+
+PyTypeObject request_type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shm._core.Request",
+    .tp_doc = "A collective, a send or a receive that an engine has been asked for.",
+    .tp_basicsize = sizeof(Request),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_traverse = (traverseproc)request_traverse,
+    .tp_clear = (inquiry)request_clear,
+    .tp_dealloc = (destructor)request_dealloc,
+    .tp_free = PyObject_GC_Del,
+    .tp_methods = methods,
+};

@@ -1,0 +1,163 @@
+"""Arrays that all ranks map: one physical copy, which lasts as long as any array refers to it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+import shm
+from shm.dtypes import BFLOAT16
+from zmqdist.api.groups import Group, find_for
+from zmqdist.errors import DistBackendError, MismatchError, name_ranks
+from zmqdist.process_group import checks
+from zmqdist.process_group.group import ProcessGroup
+from zmqdist.process_group.object_exchange import all_gather
+from zmqdist.process_group.single_host import SingleHostCommunicator
+from zmqdist.tensors import Array, as_array, dtype_name
+from zmqdist.units import format_bytes
+
+_Layout = tuple[tuple[int, ...], np.dtype[Any]]
+
+
+def share(array: Any, src: int = 0, group: Group = None) -> Any:
+    """A read-only numpy view of one copy of `src`'s array. The other ranks pass None::
+
+    data = dist.share(np.load(path) if dist.get_rank() == 0 else None)
+    """
+    if not (found := find_for("share", group)):
+        return None
+    root = checks.group_rank(found._global_ranks, "src", src, None)
+    operation = f"share(src={src})"
+
+    def task() -> Array:
+        def look() -> _Layout | None:
+            source = as_array(array, "share: array") if root == found._rank else None
+            return None if source is None else (source.shape, source.dtype)
+
+        layout = _together(found, operation, look)[root]
+        return _map(found, operation, layout, root, source=array, writable=False)
+
+    return _run(found, operation, task)
+
+
+def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) -> Any:
+    """One writable numpy array, mapped by every rank and filled with zeros.
+
+    Put a `barrier` between one rank's writes and another's reads.
+    """
+    if not (found := find_for("shared_empty", group)):
+        return None
+    dimensions = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    if any(length < 0 for length in dimensions):
+        raise ValueError(f"shared_empty: the shape {dimensions} has a negative length")
+    name = str(dtype).removeprefix("torch.")
+    known = BFLOAT16 if name == "bfloat16" else np.dtype(name if name != str(dtype) else dtype)
+    layout = (dimensions, as_array(np.empty(0, known), "shared_empty: the array").dtype)
+
+    def task() -> Array:
+        layouts = all_gather(found, "shared_empty", layout)
+        if any(other != layout for other in layouts):
+            asked = zip(found._global_ranks, layouts, strict=True)
+            sides = [f"rank {rank} asked for {dtype_name(d)}{list(s)}" for rank, (s, d) in asked]
+            raise MismatchError(f"shared_empty: {'; '.join(sides)}")
+        return _map(found, "shared_empty", layout, 0, source=None, writable=True)
+
+    return _run(found, "shared_empty", task)
+
+
+def _run(group: ProcessGroup, operation: str, task: Callable[[], Array]) -> Any:
+    """With no other collectives of the group between those of the task."""
+    if not isinstance(group._communicator, SingleHostCommunicator):
+        raise DistBackendError(
+            f"{group._communicator.detector.title} spans hosts, so its ranks cannot share an array"
+        )
+
+    def returning_errors() -> Array | Exception:
+        try:
+            return task()
+        except (DistBackendError, TypeError, ValueError) as error:  # every rank has one now
+            return error
+
+    return group._engine.run_task(operation, returning_errors, False)
+
+
+def _map(
+    group: ProcessGroup, operation: str, layout: _Layout, root: int, source: Any, writable: bool
+) -> Array:
+    """The segment stays empty until its name is gone, so that no kill can strand its memory."""
+    size = math.prod(layout[0]) * layout[1].itemsize
+    is_root = root == group._rank
+    with contextlib.ExitStack() as stack:
+        segments: list[shm.Segment] = []
+
+        def create() -> str | None:
+            if is_root:
+                segments.append(stack.enter_context(shm.Segment.create()))
+            return segments[0].name if is_root else None
+
+        def attach() -> None:
+            if not is_root:
+                segments.append(stack.enter_context(shm.Segment.attach(name)))
+
+        def fill() -> None:
+            segments[0].unlink()
+            if is_root:
+                _reserve(segments[0], max(size, 1))
+                if source is not None:
+                    _view(segments[0], layout, True)[...] = as_array(source, "share: array")
+
+        stack.callback(shm.sweep)  # for a root that dies before we know the name
+        name = _together(group, operation, create)[root]
+        _together(group, operation, attach)
+        _together(group, operation, fill)
+        return _usable(_view(segments[0], layout, writable))
+
+
+def _reserve(segment: shm.Segment, size: int) -> None:
+    free = shm.free_bytes()
+    with contextlib.suppress(OSError):
+        if size <= free:
+            segment.reserve(0, size)
+            return
+    raise DistBackendError(
+        f"the array needs {format_bytes(size)} ({size:,} bytes) of shared memory, but /dev/shm "
+        f"has {format_bytes(free)} free; in Docker, raise --shm-size"
+    )
+
+
+def _view(segment: shm.Segment, layout: _Layout, writable: bool) -> Array:
+    memory = np.frombuffer(segment.map(writable=writable), np.uint8)  # this keeps it mapped
+    return np.ndarray(*layout, buffer=memory)
+
+
+def _usable(array: Array) -> Array:
+    """With ml_dtypes, numpy can compute with bfloat16 and not only hold it."""
+    with contextlib.suppress(ImportError):
+        if array.dtype == BFLOAT16:
+            import ml_dtypes
+
+            array = array.view(ml_dtypes.bfloat16)
+    return array
+
+
+def _together(group: ProcessGroup, operation: str, step: Callable[[], Any]) -> list[Any]:
+    """Every rank's result of a step. If it raises on one rank, it raises on all."""
+    outcome: tuple[Any, str | None]
+    try:
+        outcome, error = (step(), None), None
+    except Exception as raised:
+        outcome, error = (None, str(raised)), raised
+    outcomes = all_gather(group, operation, outcome)
+    if isinstance(error, TypeError | ValueError):
+        raise error
+    for name, (_, problem) in zip(group._global_ranks, outcomes, strict=True):
+        if problem is not None:
+            raise DistBackendError(
+                f"{operation} failed on {name_ranks([name])}: {problem}"
+            ) from error
+    return [result for result, _ in outcomes]

@@ -1,1 +1,0 @@
-"""Groups of ranks, and what they do together."""

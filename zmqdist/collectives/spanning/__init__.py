@@ -1,1 +1,0 @@
-"""Groups that span hosts: shared memory within each host, and torch's gloo between them."""

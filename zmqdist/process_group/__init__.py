@@ -1,0 +1,14 @@
+"""A process group: the Python around one native engine, which runs the group's calls.
+
+group.py             the public `ProcessGroup`
+options.py           its settings
+bootstrap.py         forms a group through a store
+communicator.py      owns the engine and answers its hooks
+single_host.py       the communicator for ranks that share memory
+hierarchical.py      the communicator for ranks on several hosts
+checks.py            converts unusual arguments, and says what is wrong with the others
+failure_detector.py  decides that a wait is hopeless, and whose fault that is
+mismatch.py          says who passed what when the ranks' calls differ
+work.py              what an asynchronous call returns
+object_exchange.py   moves pickled objects
+"""

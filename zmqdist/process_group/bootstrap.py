@@ -1,0 +1,230 @@
+"""Forming a group: meet on the store, agree on settings, and share one segment."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import logging
+import os
+import warnings
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.msgpack import decode, encode
+
+import shm
+from zmqdist import __version__, trace
+from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
+from zmqdist.host import folder
+from zmqdist.host.machine import host_id, usable_cores
+from zmqdist.host.process import Process
+from zmqdist.host.program import program_id
+from zmqdist.host.variables import misspellings
+from zmqdist.process_group.communicator import Communicator
+from zmqdist.process_group.failure_detector import FailureDetector
+from zmqdist.process_group.options import Options
+from zmqdist.process_group.single_host import SingleHostCommunicator
+from zmqdist.store.base import Store
+from zmqdist.store.meeting import Card, Meeting
+from zmqdist.store.prefix import PrefixStore
+from zmqdist.store.rendezvous import Place, spans_hosts
+from zmqdist.transports import shm as shm_transport
+from zmqdist.transports import tuning
+from zmqdist.transports.zmq import ZmqTransport
+from zmqdist.units import format_bytes, variable
+from zmqdist.wire import endpoint as endpoints
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class JobContext:
+    """What a group and the subgroups made from it have in common."""
+
+    store: Store
+    token: str = ""
+    processes: dict[int, Process] = field(default_factory=dict)
+    oversubscribed: bool = False
+    same_program: bool = True
+    warned: bool = False
+    detectors: weakref.WeakSet[FailureDetector] = field(default_factory=weakref.WeakSet)
+
+
+class _Facts(msgspec.Struct):
+    host: str
+    cores: list[int]
+    program: str
+    folder: str
+
+
+def bootstrap(
+    place: Place,
+    global_ranks: tuple[int, ...],
+    name: str,
+    topic: str,
+    options: Options,
+    job: JobContext,
+) -> Communicator:
+    """Returns once all the members have attached."""
+    if place.size > shm.MAX_RANKS and not (spans_hosts() or variable("ZMQDIST_HOST_ID")):
+        raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks on a host, not {place.size}")
+    for sentence in () if job.token else misspellings():
+        warnings.warn(sentence, stacklevel=5)
+    expected = [job.processes[member] for member in global_ranks if member in job.processes]
+    settings = {"zmqdist's version": __version__, "shm_threshold": f"{options.threshold} B"}
+    facts = _Facts(host_id(), usable_cores(), program_id(), folder.path())
+
+    with (
+        _first_cause(job, global_ranks),
+        Meeting(place, topic, options.seconds, global_ranks, expected) as meeting,
+    ):
+        cards = meeting.join(settings, encode(facts))
+        everyone = [decode(card.payload, type=_Facts) for card in cards]
+        if not job.token:
+            _found(job, global_ranks, cards, everyone)
+        hosts: dict[str, list[int]] = {}
+        for rank, other in enumerate(everyone):
+            hosts.setdefault(other.host, []).append(rank)
+        if len(hosts) == 1:
+            return _attach(meeting, place, global_ranks, name, cards, options, job)
+        _require_torch(meeting, global_ranks)
+
+    from zmqdist.process_group.hierarchical import HierarchicalCommunicator
+
+    here, token = hosts[facts.host], cards[0].nonce.hex()
+    if len(here) > shm.MAX_RANKS:
+        raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks on a host, not {len(here)}")
+    at_home = place._replace(rank=here.index(place.rank), size=len(here), hosted_by_rank_0=False)
+    neighbours = tuple(global_ranks[rank] for rank in here)
+    local = bootstrap(at_home, neighbours, name, f"{topic}/{token}/{here[0]}", options, job)
+    assert isinstance(local, SingleHostCommunicator)
+    try:
+        store = PrefixStore(f"zmqdist/gloo/{token}", place.store)
+        return HierarchicalCommunicator(
+            local, list(hosts.values()), place.rank, global_ranks, store
+        )
+    except BaseException:
+        local.close()
+        raise
+
+
+def _attach(
+    meeting: Meeting,
+    place: Place,
+    global_ranks: tuple[int, ...],
+    name: str,
+    cards: list[Card],
+    options: Options,
+    job: JobContext,
+) -> SingleHostCommunicator:
+    with contextlib.ExitStack() as on_failure:
+        segment, offer = _share_segment(meeting, place, options, job)
+        try:
+            mapped = shm_transport.GroupMemory(
+                segment, offer.sizes, place.rank, global_ranks, job.oversubscribed
+            )
+            on_failure.callback(mapped.close)
+            processes = [card.process for card in cards]
+            detector = FailureDetector(
+                f"group {name!r}",
+                place.rank,
+                global_ranks,
+                processes,
+                options.seconds,
+                job.detectors,
+            )
+            zmq = _zmq_transport(place.rank, cards) if offer.sizes.zmq_below else None
+            communicator = SingleHostCommunicator(
+                mapped, detector, zmq, trace.current(), options._first_round
+            )
+            on_failure.callback(communicator.close)
+            meeting.all_gather(b"attached")
+        finally:
+            segment.unlink()
+            folder.remove_if_empty()
+        if offer.shortage:
+            _warn_once(job, offer.shortage)
+        on_failure.pop_all()
+    _log.debug("rank %d of %d joined group %r with %r", place.rank, place.size, name, offer.sizes)
+    return communicator
+
+
+def _require_torch(meeting: Meeting, global_ranks: tuple[int, ...]) -> None:
+    answers = meeting.all_gather(b"yes" if importlib.util.find_spec("torch") else b"")
+    if without := [name for name, answer in zip(global_ranks, answers, strict=True) if not answer]:
+        raise DistBackendError(
+            "the ranks are on different hosts, or do not share /dev/shm and process ids. Such a "
+            f"group needs torch, whose gloo joins the hosts; "
+            f"{name_ranks(without)} cannot import it"
+        )
+
+
+@contextlib.contextmanager
+def _first_cause(job: JobContext, global_ranks: tuple[int, ...]) -> Iterator[None]:
+    """A meeting sees who is gone, or only that its store is. The older groups know why."""
+    try:
+        yield
+    except (PeerFailedError, DistNetworkError) as error:
+        named = error.ranks if isinstance(error, PeerFailedError) else []
+        detectors = list(job.detectors)
+        widest = max(detectors, key=lambda detector: len(detector.global_ranks), default=None)
+        causes = (widest and widest.first_causes(named or global_ranks)) or set(named)
+        if not causes:
+            raise
+        failure = PeerFailedError(f"forming a group: {name_ranks(causes)} died or left", causes)
+        for detector in detectors:
+            detector.excuse(failure)
+        if failure.ranks == named:
+            raise
+        raise failure from error
+
+
+def _found(
+    job: JobContext, global_ranks: tuple[int, ...], cards: list[Card], facts: list[_Facts]
+) -> None:
+    job.token = cards[0].nonce.hex()
+    job.processes = {name: card.process for name, card in zip(global_ranks, cards, strict=True)}
+    here = [rank for rank in facts if rank.host == host_id()]
+    job.oversubscribed = len(here) > len({core for rank in here for core in rank.cores})
+    job.same_program = len({rank.program for rank in facts}) == 1
+
+
+def _share_segment(
+    meeting: Meeting, place: Place, options: Options, job: JobContext
+) -> tuple[shm.Segment, shm_transport.Offer]:
+    if place.rank != 0:
+        offer = decode(meeting.broadcast(b""), type=shm_transport.Offer)
+        try:
+            return shm.Segment.attach(offer.name), offer
+        except FileNotFoundError:
+            meeting.await_failure()  # somebody has given up and removed it
+    budget = tuning.budget_for(len(job.detectors), shm.free_bytes())
+    sizes = tuning.sizes_for(place.size, options.threshold, budget)
+    segment, offer = shm_transport.create(
+        place.size, msgspec.structs.replace(sizes, **options._sizes)
+    )
+    try:
+        meeting.broadcast(encode(offer))
+    except BaseException:
+        segment.unlink()
+        raise
+    return segment, offer
+
+
+def _zmq_transport(rank: int, cards: list[Card]) -> ZmqTransport:
+    paths = [os.path.join(decode(c.payload, type=_Facts).folder, c.nonce.hex()) for c in cards]
+    return ZmqTransport(rank, [endpoints.parse(f"ipc://{path}") for path in paths])
+
+
+def _warn_once(job: JobContext, shortage: str) -> None:
+    if not job.warned:
+        job.warned = True
+        warnings.warn(
+            f"no shared memory could be had ({shortage}; {format_bytes(shm.free_bytes())} free in "
+            "/dev/shm), so zmqdist sends everything through ZeroMQ, which is slower. "
+            "In Docker, raise --shm-size.",
+            RuntimeWarning,
+            stacklevel=7,
+        )

@@ -1,0 +1,136 @@
+"""The engine calls these for an argument that is not in its usual form.
+
+Each converts the argument or raises an error that names it. Nothing has been sent by then.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from zmqdist.errors import DistBackendError
+from zmqdist.tensors import Array, as_array, describe, dtype_name
+from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
+from zmqdist.units import Timeout, to_seconds
+
+
+def array(operation: str, what: str, value: Any, writable: bool) -> Array:
+    return as_array(value, f"{operation}: {what}", writable=writable)
+
+
+def group_rank(ranks: Sequence[int], what: str, rank: Any, in_group: Any) -> int:
+    """The group rank that a pair of arguments such as `src` and `group_src` names."""
+    if (rank is None) == (in_group is None):
+        raise ValueError(
+            f"give either {what} or group_{what}" + (", not both" * (rank is not None))
+        )
+    name, given = (f"group_{what}", in_group) if rank is None else (what, rank)
+    try:
+        number = operator.index(given)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {given!r}") from None
+    if rank is None and not 0 <= number < len(ranks):
+        raise ValueError(f"{name}={number} is not a rank of a group of {len(ranks)}")
+    if rank is not None and number not in ranks:
+        raise ValueError(
+            f"{name}={number} is not in the group, whose global ranks are {list(ranks)}"
+        )
+    return number if rank is None else ranks.index(number)
+
+
+def reduce_op(operation: str, op: Any) -> ReduceOp:
+    return to_reduce_op(op)
+
+
+def tag(operation: str, value: Any) -> int:
+    number = operator.index(value)
+    if not 0 <= number < 2**63:
+        raise ValueError(f"tag must be between 0 and 2**63 - 1, not {value}")
+    return number
+
+
+def seconds(timeout: Timeout) -> float | None:
+    """None for no limit."""
+    limit = to_seconds(timeout)
+    return None if math.isinf(limit) else limit
+
+
+def split_sizes(operation: str, what: str, value: Any, sizes: Any, ranks: int) -> list[int]:
+    """The number of rows for each rank, or an empty list for equal runs."""
+    rows = _viewed(value)
+    if rows.ndim == 0:
+        raise ValueError(f"{operation}: {what} has no rows to split")
+    try:
+        counts = [] if sizes is None else [operator.index(size) for size in sizes]
+    except TypeError:
+        raise TypeError(f"{what}_split_sizes must be a list of ints, not {sizes!r}") from None
+    if not counts and len(rows) % ranks:
+        raise ValueError(
+            f"{operation}: the rows of {what}, {describe(rows)}, do not divide among {ranks} ranks"
+        )
+    if counts and (len(counts) != ranks or min(counts) < 0 or sum(counts) != len(rows)):
+        raise ValueError(
+            f"{operation}: {what}_split_sizes must be {ranks} counts that add up to {len(rows)}, "
+            f"not {counts}"
+        )
+    return counts
+
+
+def check_absent(operation: str, what: str, values: Any, root: int, own: int) -> None:
+    if not isinstance(values, list | tuple) or values:
+        raise ValueError(f"{operation}: {what} is for rank {root} alone, but rank {own} passed one")
+
+
+def check_disjoint(operation: str, what: str, outputs: Sequence[Any]) -> None:
+    for (i, first), (j, second) in itertools.combinations(enumerate(map(_viewed, outputs)), 2):
+        if np.shares_memory(first, second):
+            raise ValueError(
+                f"{operation}: the outputs overlap: {what}[{i}] and {what}[{j}] share memory, "
+                "but each needs an array of its own"
+            )
+
+
+def refuse_list(operation: str, what: str, values: Any, own: int, ranks: int) -> NoReturn:
+    if values is None:
+        raise ValueError(f"{operation}: rank {own} must pass {what}")
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"{operation}: {what} must be a list, not {type(values).__name__}")
+    raise ValueError(f"{operation}: {what} has {len(values)} entries for {ranks} ranks")
+
+
+def refuse_dtype(operation: str, what: str, value: Any, other: Any) -> NoReturn:
+    raise ValueError(
+        f"{operation}: {what} is {_dtype_of(value)}, "
+        f"but the call's other arrays are {_dtype_of(other)}"
+    )
+
+
+def refuse_size(operation: str, what: str, value: Any, part: Any, times: int) -> NoReturn:
+    needed = f"{times} times that of" if times > 1 else "that of"
+    raise ValueError(
+        f"{operation}: {what} is {describe(_viewed(value))}; "
+        f"its size must be {needed} {describe(_viewed(part))}"
+    )
+
+
+def refuse_op(operation: str, op: int, value: Any) -> NoReturn:
+    raise TypeError(f"ReduceOp.{ReduceOp(op).name} has no meaning for {_dtype_of(value)}")
+
+
+def refuse_send_to_self(operation: str) -> NoReturn:
+    raise ValueError("a rank cannot send to itself and wait; use isend")
+
+
+def refuse_nested(operation: str) -> NoReturn:
+    raise DistBackendError("a collective was called from inside another on the same group")
+
+
+def _viewed(value: Any) -> Array:
+    return as_array(value, "an array")
+
+
+def _dtype_of(value: Any) -> str:
+    return dtype_name(_viewed(value).dtype)

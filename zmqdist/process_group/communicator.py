@@ -1,0 +1,112 @@
+"""One rank's connection to the others of its group: an engine, and the hooks that it calls.
+
+shm/_core.pyi says when each hook is called. The subclasses add those that move payloads.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from shm._core import Engine, Request
+from shm.requests import Collective, details, message
+from zmqdist.errors import DistBackendError, MismatchError
+from zmqdist.host.lifetime import ending_by_exception
+from zmqdist.process_group.failure_detector import FailureDetector
+from zmqdist.process_group.mismatch import message_mismatch
+from zmqdist.process_group.work import Work
+from zmqdist.trace import Trace
+from zmqdist.transports.tuning import TRANSPORTS, Sizes
+
+_PARTING_SECONDS = 0.5  # for work in flight, when a script ends without waiting for it
+_JOIN_SECONDS = 0.5  # the background thread may be inside somebody's callback
+
+
+class Communicator:
+    engine: Engine[Work]
+    all_gather_bytes: Callable[[str, bytes, bool, Callable[[list[bytes]], Any]], Any]
+    """As the engine's method of that name."""
+
+    def __init__(self, detector: FailureDetector, sizes: Sizes, trace: Trace | None) -> None:
+        self.detector, self.sizes = detector, sizes
+        self._trace = trace
+        self._thread: threading.Thread | None = None
+        self._pid = os.getpid()
+
+    def carried(self) -> tuple[tuple[int, int], ...]:
+        """Calls and bytes for each of `TRANSPORTS`."""
+        return self.engine.carried()
+
+    def raise_if_forked(self) -> None:
+        if os.getpid() != self._pid:
+            raise self.failure()
+
+    def drain(self) -> None:
+        """Wait for every collective, and for the sends as long as the group's timeout allows."""
+        while not self.engine.drain(self.detector.seconds) and self.engine.collectives():
+            pass
+
+    def close(self) -> None:
+        if not ending_by_exception():
+            self.engine.drain(_PARTING_SECONDS)
+        healthy = not self.engine.ended
+        self.detector.leave()
+        self.engine.close()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_SECONDS)
+        self._close_transports(flush=healthy)
+
+    def is_background_thread(self) -> bool:
+        return self._thread is threading.current_thread()
+
+    def disown(self) -> None:
+        self.detector.disown()
+
+    def expire(self, request: Request) -> None:
+        self.detector.expire(request)
+
+    def _close_transports(self, flush: bool) -> None:
+        raise NotImplementedError
+
+    # The engine's hooks
+
+    def check(self, awaited: Request | None, waited: float) -> float:
+        return self.detector.check(awaited, waited)
+
+    def failure(self) -> DistBackendError:
+        return self.detector.error()
+
+    def explain_message(self, request: Request) -> MismatchError:
+        receive, detector = message(request), self.detector
+        assert receive.peer is not None
+        sender, own = (detector.global_ranks[rank] for rank in (receive.peer, detector.rank))
+        return message_mismatch(detector.title, receive, sender, own)
+
+    def refuse_to_wait(self, request: Request, seconds: float) -> NoReturn:
+        raise self.detector.timeout(details(request), seconds)
+
+    def start_thread(self) -> None:
+        thread = threading.Thread(target=self.engine.serve, name="zmqdist-progress", daemon=True)
+        thread.start()
+        self._thread = thread
+
+    def trace(self, request: Request, error: BaseException | None) -> None:
+        assert self._trace
+        done, ranks = details(request), self.detector.global_ranks
+        facts: dict[str, object] = {"group": self.detector.title}
+        if isinstance(done, Collective):
+            if done.transport is not None:
+                facts |= {"transport": TRANSPORTS[done.transport], "bytes": done.size}
+            waits = {r: seconds for r, seconds in zip(ranks, done.waits, strict=True) if seconds}
+        else:
+            transport = self.sizes.transport_for(done.size, self.sizes.eager_limit)
+            facts |= {"tag": done.tag, "transport": transport, "bytes": done.size}
+            peers = [] if done.peer is None else [ranks[done.peer]]
+            waits = dict.fromkeys(peers, (done.finished_ns - done.started_ns) / 1e9)
+        self._trace.record(
+            *(ranks[self.detector.rank], done.operation, done.started_ns, facts, waits, error),
+            end_ns=done.finished_ns,
+            overlaps=not isinstance(done, Collective),
+        )

@@ -1,0 +1,285 @@
+"""Decides that a wait is hopeless, and whose fault that is.
+
+A rank that gives up because of another writes that rank's number in its failure record, in shared
+memory. Whoever then finds it gone blames the rank in the record, so every rank reports the first
+cause and not an echo.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from shm._core import Engine, Request
+from shm.requests import Collective, Message, collective, details, message
+from zmqdist.errors import (
+    DistBackendError,
+    DistTimeoutError,
+    PeerFailedError,
+    RanksError,
+    name_ranks,
+)
+from zmqdist.host.lifetime import ending_by_exception
+from zmqdist.host.process import Process
+
+_EXCUSE_SECONDS = 5.0  # a rank that leaves later than this after a failure has its own reasons
+_SOON_SECONDS = 0.001
+_STEP_GRACE_SECONDS = 0.25
+"""A rank that is missing from a step within a call may itself wait for a payload. This lets it time
+out first, and say whose."""
+
+
+class _Record(msgspec.Struct, array_like=True):
+    ranks: list[int]
+    late: bool = False
+
+    @classmethod
+    def of(cls, error: RanksError) -> _Record:
+        return cls(error.ranks, isinstance(error, DistTimeoutError))
+
+
+class FailureDetector:
+    """Ranks are group ranks here, except in records and errors, which use global ranks.
+
+    `processes` is empty if the ranks are on several hosts. `siblings` are the detectors of this
+    process's other groups.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        rank: int,
+        global_ranks: tuple[int, ...],
+        processes: Sequence[Process],
+        seconds: float,
+        siblings: weakref.WeakSet[FailureDetector],
+    ) -> None:
+        self.title, self.rank, self.global_ranks, self.seconds = title, rank, global_ranks, seconds
+        self.failure: DistBackendError | None = None
+        self.disconnected: set[int] = set()
+        """The ranks on other hosts whose connection has closed."""
+        # The kernel reports a death at once. These checks are for timeouts and signals, and for
+        # a rank that dies without that report. Looking one up takes 15 microseconds.
+        self.pause = 0.1 + 0.0005 * len(processes)
+        self._processes = processes
+        self._siblings = siblings
+        self._excuse: tuple[_Record, float, object] | None = None
+
+    def begin(self, engine: Engine[Any], end: Callable[[], object]) -> None:
+        """`end` ends the engine, and whatever else the other ranks may be waiting on."""
+        self._engine, self._end = engine, end
+        self._siblings.add(self)
+
+    # Waits
+
+    def check(self, awaited: Request | None, waited: float) -> float:
+        """End the group if a wait is hopeless. Returns the seconds until the next check."""
+        gone = self.gone()  # looked at first: a rank may do its part and then leave
+        has_backlog = self._engine.poll()
+        remaining = self._check_collectives(gone)
+        if gone and has_backlog:  # what they sent before leaving still counts
+            remaining = min(remaining, _SOON_SECONDS)
+        elif gone:
+            self._check_messages(gone)
+        if awaited is not None and waited and isinstance(details(awaited), Message):
+            remaining = min(remaining, self.seconds - waited)
+            if waited >= self.seconds:
+                self.expire(awaited)
+        return max(0.0, min(self.pause, remaining))
+
+    def expire(self, request: Request) -> None:
+        """Somebody has waited for a request for the group's whole timeout.
+
+        Only that times a message out, so a receive may stay posted for any time.
+        """
+        found = details(request)
+        if isinstance(found, Message) and not found.is_done:
+            self.fail(self.timeout(found, self.seconds))
+
+    def timeout(
+        self, request: Collective | Message, seconds: float, missing: Iterable[int] | None = None
+    ) -> DistTimeoutError:
+        if missing is None and isinstance(request, Message):
+            missing = self._peers(request)
+        elif missing is None:
+            missing = head[1] if (head := self._engine.head()) else []
+        late = [self.global_ranks[rank] for rank in missing]
+        cause = f"{name_ranks(late)} did not arrive" if late else "it has not finished"
+        if not late and (head := self._engine.head()) and collective(head[0]).is_done:
+            cause = "a callback of an earlier collective has not returned"
+        if others := self._other_messages(request):
+            cause = f"{name_ranks(late)} sent nothing with that tag, but {others}"
+        return DistTimeoutError(
+            f"{self.name(request)} timed out after {seconds:g} s: {cause}", late
+        )
+
+    def name(self, request: Collective | Message) -> str:
+        """For errors: "all_reduce #3 on group 'world'"."""
+        if isinstance(request, Message):
+            return f"{request.operation} with tag {request.tag} on {self.title}"
+        number = f" #{request.number}" if request.number else ""
+        return f"{request.operation}{number} on {self.title}"
+
+    def _check_collectives(self, gone: list[int]) -> float:
+        """Returns the seconds until one of them would time out."""
+        if not (found := self._engine.head()):
+            return math.inf
+        head, missing, stalled = collective(found[0]), found[1], found[2]
+        queued = [c for c in map(collective, self._engine.collectives()) if not c.has_begun]
+        now, limits = time.monotonic(), []
+        if missing:
+            # One that came and then timed out does not cut short our own wait.
+            self.blame(head, [r for r in gone if r in missing or not self._record_of(r).late])
+            left = self.seconds - stalled if head.deadline is None else head.deadline - now
+            limits.append((left + _STEP_GRACE_SECONDS * head.is_step, head))
+        elif head.is_done and queued:  # its callbacks hold up the queue
+            limits.append((self.seconds - stalled, queued[0]))
+        limits += [(call.deadline - now, call) for call in queued if call.deadline is not None]
+        left, first = min(limits, key=lambda limit: limit[0], default=(math.inf, head))
+        if left <= 0:
+            self.fail(self.timeout(first, first.timeout or self.seconds, missing))
+        return left
+
+    def _check_messages(self, gone: list[int]) -> None:
+        crashed = [rank for rank in gone if not self.left_in_peace(rank)]
+        for request in map(message, self._engine.messages()):
+            if request.is_done or request.is_external:
+                continue
+            peers = self._peers(request)
+            all_gone = set(peers) <= set(gone)
+            self.blame(request, [r for r in peers if r in crashed] or (peers if all_gone else []))
+
+    def _peers(self, request: Message) -> list[int]:
+        if request.peer is not None:
+            return [request.peer]
+        return [rank for rank in range(len(self.global_ranks)) if rank != self.rank]
+
+    def _other_messages(self, request: Collective | Message) -> str:
+        """What is waiting for a receive with another tag, if anything."""
+        if not isinstance(request, Message) or request.operation == "send":
+            return ""
+        waiting = [
+            f"a message with tag {tag} from rank {self.global_ranks[source]} is waiting"
+            if tag >= 0
+            else f"objects from rank {self.global_ranks[source]} are waiting"
+            for source, tag in self._engine.unexpected(request.peer)
+        ]
+        return " and ".join(dict.fromkeys(waiting))
+
+    # Ranks that are gone
+
+    def gone(self) -> list[int]:
+        known = {*self._engine.left(), *self._engine.died()} if self._processes else set()
+        known |= {r for r, each in enumerate(self._processes) if r in known or each.is_dead()}
+        return sorted((known | self.disconnected) - {self.rank})
+
+    def left_in_peace(self, rank: int) -> bool:
+        if not self._processes:  # a closed connection does not say why
+            return True
+        return rank in self._engine.left() and not self._engine.read_record(rank)
+
+    def first_causes(self, global_ranks: Iterable[int]) -> set[int]:
+        """For each of these that is gone: the ranks that it blamed, or else itself."""
+        records = {self.global_ranks[rank]: self._record_of(rank) for rank in self.gone()}
+        asked = [(rank, records[rank]) for rank in global_ranks if rank in records]
+        return {cause for rank, r in asked for cause in ([rank] if r.late else r.ranks)}
+
+    def blame(self, request: Collective | Message, gone: Sequence[int]) -> None:
+        """Fail because these ranks are gone, if there are any."""
+        if not gone:
+            return
+        records = [self._record_of(rank) for rank in gone]
+        if dead := {rank for record in records if not record.late for rank in record.ranks}:
+            fates = [*map(self._fate, sorted(dead)), self._other_messages(request)]
+            problem = "; ".join(filter(None, fates))
+            self.fail(PeerFailedError(f"{self.name(request)}: {problem}", dead))
+            return
+        late = {rank for record in records for rank in record.ranks}
+        quitters = name_ranks(self.global_ranks[rank] for rank in gone)
+        problem = f"{quitters} timed out waiting for {name_ranks(late)}"
+        self.fail(DistTimeoutError(f"{self.name(request)}: {problem}", late))
+
+    def _record_of(self, rank: int) -> _Record:
+        try:
+            written = self._engine.read_record(rank) if self._processes else b""
+            return msgspec.msgpack.decode(written, type=_Record)
+        except msgspec.DecodeError:  # there is none, or its writer was killed half way
+            return _Record([self.global_ranks[rank]])
+
+    def _fate(self, global_rank: int) -> str:
+        if global_rank not in self.global_ranks:
+            return f"rank {global_rank} failed, and a rank of this group left because of that"
+        if not self._processes:
+            return f"rank {global_rank} left the group or died"
+        rank = self.global_ranks.index(global_rank)
+        verb = "left the group" if rank in self._engine.left() else "died"
+        return f"rank {global_rank} (pid {self._processes[rank].pid}) {verb}"
+
+    # The end of the group
+
+    def fail(self, error: DistBackendError) -> None:
+        """Leave the group for good, telling its ranks and those of our other groups why.
+
+        Every pending request, and every later one, fails with a copy of the error.
+        """
+        if not self.failure and not self._engine.ended:
+            self.failure = copy.copy(error)  # without the traceback, which holds the arrays
+            if isinstance(error, RanksError) and error.ranks:
+                self._write(_Record.of(error))
+                for sibling in list(self._siblings):
+                    sibling.excuse(error)
+        self._end()
+
+    def error(self) -> DistBackendError:
+        """Why the engine has ended."""
+        return copy.copy(self.failure) or DistBackendError(
+            f"{self.title} is out of step because a call was interrupted; form a new group"
+        )
+
+    def raise_if_failed(self) -> None:
+        if self.failure or self._engine.ended:
+            raise self.error()
+
+    def disown(self) -> None:
+        """In a forked child: refuse every call, and touch nothing that the parent uses."""
+        self._engine.disown()
+        self.failure = DistBackendError(
+            f"{self.title} belongs to the process that made it; a forked child cannot use it"
+        )
+
+    def leave(self) -> None:
+        if not self.failure:  # otherwise the record says why already
+            if record := self._parting_record():
+                self._write(record)
+            self.failure = DistBackendError(f"{self.title} has been destroyed")
+        self._engine.end()
+        self._siblings.discard(self)
+
+    def excuse(self, error: RanksError) -> None:
+        """This process has met `error` elsewhere. If it leaves this group now, that is why."""
+        if self.failure:
+            return
+        record = _Record.of(error)
+        self._excuse = (record, time.monotonic(), self._progress())
+        if not record.late and set(record.ranks) & set(self.global_ranks):
+            self._write(record)  # now, in case we are killed: this group has lost that rank too
+
+    def _parting_record(self) -> _Record | None:
+        if self._excuse:
+            record, when, progress = self._excuse
+            if time.monotonic() - when < _EXCUSE_SECONDS and progress == self._progress():
+                return record
+        return _Record([self.global_ranks[self.rank]]) if ending_by_exception() else None
+
+    def _progress(self) -> object:
+        return self._engine.collectives_started, self._engine.messages_started
+
+    def _write(self, record: _Record) -> None:
+        if self._processes:
+            self._engine.write_record(msgspec.msgpack.encode(record))

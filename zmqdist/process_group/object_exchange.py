@@ -1,0 +1,211 @@
+"""Moves pickled objects between the ranks of a group, whatever their sizes.
+
+In one round each rank tells the others what it has: small objects themselves, the sizes of larger
+ones, or that it has failed. Only if some are large do further rounds move each rank's pickle
+stream, and then its arrays one by one.
+"""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import struct
+from collections.abc import Callable, Sequence
+from pickle import dumps, loads
+from typing import Any
+
+import numpy as np
+
+from shm._core import is_plain
+from zmqdist.errors import DistBackendError
+from zmqdist.pickling import Packed, Packer, unpack
+from zmqdist.process_group.group import ProcessGroup
+from zmqdist.tensors import Array
+
+NOTHING: Any = object()
+"""In place of an object: this rank sends none, or got none."""
+
+# The first byte of what a rank says in the first round. A pickle stream starts with none of them.
+_FAILED, _SIZES, _STREAMS, _NONE = b"F", b"S", b"M", b"N"
+_SIZE = struct.Struct("<QI")  # the manifest's bytes, and the number of buffers
+_EMPTY = np.empty(0, np.uint8)
+_LONGEST_ERROR = 1000
+
+_Received = bytes | Packed
+"""A whole pickle stream, one with its buffers, or `_NONE`."""
+
+
+def broadcast(group: ProcessGroup, operation: str, value: Any, root: int, keep_own: bool) -> Any:
+    """The root's value. The root itself gets a copy only with `keep_own`."""
+    is_root = root == group._rank
+    received = _publish(group, operation, value if is_root else NOTHING, keep_own)[root]
+    return NOTHING if is_root and not keep_own else _unpack(received)
+
+
+def all_gather(group: ProcessGroup, operation: str, value: Any) -> list[Any]:
+    """Every rank's value."""
+    return list(map(_unpack, _publish(group, operation, value, True)))
+
+
+def all_to_all(group: ProcessGroup, operation: str, values: Sequence[Any]) -> list[Any]:
+    """Send `values[i]` to rank i; return what each rank sent to this one."""
+    parts: list[list[Array]] = []
+    error = None
+    try:
+        packed = [_pack(group, value) for value in values]
+        small = all(_is_small(group, each) for each in packed)
+        head = _STREAMS + marshal.dumps([stream for stream, _ in packed]) if small else b""
+        if not small or len(head) > group._communicator.sizes.mailbox:
+            parts = [_parts(each) for each in packed]
+            head = _SIZES + b"".join(map(_sizes, parts))
+    except Exception as raised:
+        head, error = _failure(raised), raised
+
+    rest = functools.partial(_all_to_all_rest, group, operation, parts, error)
+    received = group._communicator.all_gather_bytes(operation, head, head[:1] != _STREAMS, rest)
+    return [_unpack(each if type(each) is tuple else _own_stream(group, each)) for each in received]
+
+
+def _publish(group: ProcessGroup, operation: str, value: Any, keep_own: bool) -> list[_Received]:
+    """Send `value` to every rank; return what each sent."""
+    own: list[Array] = []
+    error = None
+    try:
+        packed = _pack(group, value)
+        head, more = packed[0], not _is_small(group, packed)
+        if more:
+            own = _parts(packed)
+            head = _SIZES + _sizes(own)
+    except Exception as raised:
+        head, more, error = _failure(raised), True, raised
+
+    rest = functools.partial(_publish_rest, group, operation, own, keep_own, error)
+    received: list[_Received] = group._communicator.all_gather_bytes(operation, head, more, rest)
+    return received
+
+
+def _publish_rest(
+    group: ProcessGroup,
+    operation: str,
+    own: list[Array],
+    keep_own: bool,
+    error: Exception | None,
+    heads: list[bytes],
+) -> list[_Received] | Exception:
+    if failure := _failures(group, operation, heads, error):
+        return failure
+    engine, rank = group._engine, group._rank
+    senders = [source for source, head in enumerate(heads) if head[:1] == _SIZES]
+
+    def move(step: int, outputs: list[Array]) -> None:
+        part = own[step] if step < len(own) else _EMPTY
+        if len(senders) > 1:
+            engine.all_gather(outputs, part, False)
+            return
+        (sender,) = senders
+        engine.broadcast(part if own else outputs[sender], None, sender, False)
+        if own and keep_own:
+            outputs[rank][:] = part
+
+    sizes = [_SIZE.unpack(head[1:]) if head[:1] == _SIZES else (0, 0) for head in heads]
+    moved = _move(sizes, max(count for _, count in sizes), move, None if keep_own else rank)
+    return [packed or head for head, packed in zip(heads, moved, strict=True)]
+
+
+def _all_to_all_rest(
+    group: ProcessGroup,
+    operation: str,
+    parts: list[list[Array]],
+    error: Exception | None,
+    heads: list[bytes],
+) -> list[_Received] | Exception:
+    if failure := _failures(group, operation, heads, error):
+        return failure
+
+    def move(step: int, outputs: list[Array]) -> None:
+        inputs = [p[step] if step < len(p) else _EMPTY for p in parts or [[]] * len(heads)]
+        group._engine.all_to_all(outputs, inputs, False)
+
+    table = [
+        list(_SIZE.iter_unpack(head[1:])) if head[:1] == _SIZES else [(0, 0)] * len(heads)
+        for head in heads
+    ]
+    most_buffers = max(count for row in table for _, count in row)
+    moved = _move([row[group._rank] for row in table], most_buffers, move, None)
+    return [packed or head for head, packed in zip(heads, moved, strict=True)]
+
+
+def _own_stream(group: ProcessGroup, head: bytes) -> bytes:
+    return marshal.loads(head[1:])[group._rank] if head[:1] == _STREAMS else _NONE
+
+
+def _pack(group: ProcessGroup, value: Any) -> Packed:
+    if value is NOTHING:
+        return _NONE, []
+    if is_plain(value):
+        return dumps(value, 5), []
+    return Packer(group._job.same_program).pack(value)
+
+
+def _unpack(received: _Received) -> Any:
+    if isinstance(received, tuple):
+        return unpack(*received)
+    return NOTHING if received == _NONE else loads(received)
+
+
+def _is_small(group: ProcessGroup, packed: Packed) -> bool:
+    """Whether it can travel in the first round. With a threshold, ZeroMQ carries every payload."""
+    sizes, (stream, buffers) = group._communicator.sizes, packed
+    return stream is _NONE or (not buffers and len(stream) <= sizes.mailbox and not sizes.zmq_below)
+
+
+def _failure(error: Exception) -> bytes:
+    return _FAILED + f"{type(error).__name__}: {error}".encode(errors="replace")[:_LONGEST_ERROR]
+
+
+def _failures(
+    group: ProcessGroup, operation: str, heads: list[bytes], own: Exception | None
+) -> Exception | None:
+    failures = [
+        f"rank {rank} could not pickle its object ({head[1:].decode(errors='replace')})"
+        for rank, head in zip(group._global_ranks, heads, strict=True)
+        if head[:1] == _FAILED
+    ]
+    if not failures:
+        return None
+    error = DistBackendError(f"{operation}: {'; '.join(failures)}")
+    error.__cause__ = own
+    return error
+
+
+def _parts(packed: Packed) -> list[Array]:
+    """The manifest, which is the buffers' sizes and then the stream; and the buffers."""
+    stream, buffers = packed
+    if stream is _NONE:
+        return []
+    lengths = struct.pack(f"<{len(buffers)}Q", *map(len, buffers))
+    return [np.frombuffer(part, np.uint8) for part in (memoryview(lengths + stream), *buffers)]
+
+
+def _sizes(parts: list[Array]) -> bytes:
+    return _SIZE.pack(len(parts[0]), len(parts) - 1) if parts else _SIZE.pack(0, 0)
+
+
+def _move(
+    sizes: Sequence[tuple[int, ...]],
+    most_buffers: int,
+    move: Callable[[int, list[Array]], None],
+    skipped: int | None,
+) -> list[Packed | None]:
+    manifests: list[Array] = [np.empty(size, np.uint8) for size, _ in sizes]
+    move(0, manifests)
+    buffers: list[list[Any]] = []
+    for source, (manifest, (_, count)) in enumerate(zip(manifests, sizes, strict=True)):
+        lengths = np.frombuffer(manifest, "<u8", count) if source != skipped else ()
+        buffers.append([np.empty(int(length), np.uint8) for length in lengths])
+    for index in range(most_buffers):
+        move(1 + index, [own[index] if index < len(own) else _EMPTY for own in buffers])
+    return [
+        (manifest[8 * count :].tobytes(), own) if size else None
+        for manifest, (size, count), own in zip(manifests, sizes, buffers, strict=True)
+    ]

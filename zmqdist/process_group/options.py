@@ -1,0 +1,51 @@
+"""A group's settings."""
+
+import copy
+from typing import Any
+
+from zmqdist.host.variables import shm_threshold_variable
+from zmqdist.transports.tuning import DEFAULT_THRESHOLD
+from zmqdist.units import Timeout, to_bytes, to_seconds
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+class Options:
+    """Pass as `pg_options`. An explicit `timeout=` or `shm_threshold=` argument wins over it."""
+
+    def __init__(
+        self, timeout: Timeout = DEFAULT_TIMEOUT, shm_threshold: int | str | None = None
+    ) -> None:
+        self._timeout = timeout
+        self.shm_threshold = shm_threshold
+        self._threads = 1  # accepted for scripts written for gloo; it has no effect
+        self._sizes: dict[str, int] = {}  # overrides of the transport table, for tests and sweeps
+        self._first_round = 0
+
+    @property
+    def seconds(self) -> float:
+        return to_seconds(self._timeout)
+
+    @property
+    def threshold(self) -> int:
+        if self.shm_threshold is not None:
+            return to_bytes(self.shm_threshold, "shm_threshold")
+        threshold = shm_threshold_variable()
+        return DEFAULT_THRESHOLD if threshold is None else threshold
+
+
+def settle(given: Any, timeout: Timeout | None, shm_threshold: int | str | None = None) -> Options:
+    """One checked copy of everything that a caller may have passed."""
+    if given is None:
+        options = Options()
+    elif isinstance(given, Options):
+        options = copy.copy(given)
+    elif hasattr(given, "_timeout"):  # torch's own
+        options = Options(given._timeout)
+    else:
+        raise TypeError(f"pg_options must be ProcessGroup.Options, not {type(given).__name__}")
+    options._timeout = options.seconds if timeout is None else to_seconds(timeout)
+    if shm_threshold is not None:
+        options.shm_threshold = shm_threshold
+    options.shm_threshold = options.threshold
+    return options

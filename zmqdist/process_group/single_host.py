@@ -1,0 +1,100 @@
+"""The communicator for ranks that share memory. Below the threshold, ZeroMQ carries payloads."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from shm._core import Request, pieces
+from shm.requests import Collective, Message, collective, message
+from zmqdist.errors import MismatchError
+from zmqdist.process_group import checks
+from zmqdist.process_group.communicator import Communicator
+from zmqdist.process_group.failure_detector import FailureDetector
+from zmqdist.process_group.mismatch import collective_mismatch, describe_call
+from zmqdist.process_group.work import Work
+from zmqdist.trace import Trace
+from zmqdist.transports.reduce_op import reduction_of
+from zmqdist.transports.shm import GroupMemory
+from zmqdist.transports.zmq import ZmqTransport
+
+_STRAGGLER_SECONDS = 5.0  # for what ZeroMQ still has under way when its sender leaves
+
+
+class SingleHostCommunicator(Communicator):
+    def __init__(
+        self,
+        memory: GroupMemory,
+        detector: FailureDetector,
+        zmq: ZmqTransport | None,
+        trace: Trace | None,
+        first_round: int,
+    ) -> None:
+        super().__init__(detector, memory.sizes, trace)
+        self.engine = memory.engine(self, checks, Work, first_round, traced=trace is not None)
+        self.all_gather_bytes = self.engine.all_gather_bytes
+        self._memory, self._zmq = memory, zmq
+        detector.begin(self.engine, self.engine.end)
+
+    def _close_transports(self, flush: bool) -> None:
+        if self._zmq:
+            self._zmq.close(flush)
+        self._memory.close()
+
+    # The engine's hooks
+
+    def explain(self, request: Request) -> MismatchError:
+        call, ranks = collective(request), self.detector.global_ranks
+        descriptions = self.engine.swap(describe_call(call, ranks))
+        return collective_mismatch(self.detector.name(call), ranks, descriptions)
+
+    def carry(self, request: Request) -> None:
+        assert self._zmq
+        call = collective(request)
+        self._zmq.carry(
+            *pieces(request),
+            call.largest,
+            reduction_of(call),
+            check=self._payload_check(call),
+            next_round=lambda: self.engine.swap(b""),
+        )
+
+    def send_payload(self, request: Request) -> None:
+        assert self._zmq
+        send, ((payload,), _) = message(request), pieces(request)
+        assert send.peer is not None
+        self._zmq.refuse_if_nested()
+        try:
+            self._zmq.send_message(send.peer, send.serial, payload)
+        except BaseException:  # some of its frames may have gone
+            self.engine.end()
+            raise
+
+    def fetch_payload(self, request: Request) -> None:
+        assert self._zmq
+        receive = message(request)
+        assert receive.peer is not None
+        self._zmq.refuse_if_nested()
+        try:
+            check = self._payload_check(receive)
+            payload = self._zmq.receive_message(receive.peer, receive.serial, check)
+        except BaseException:  # a payload may have been taken from the socket and lost
+            self.engine.end()
+            raise
+        self.engine.deliver(request, payload)
+
+    def _payload_check(self, request: Collective | Message) -> Callable[[int, float], None]:
+        """Raises if waiting for a payload from a rank, for so many seconds now, is hopeless."""
+        detector = self.detector
+        call = request if isinstance(request, Collective) else None
+        timeout, deadline = (call.timeout, call.deadline) if call else (None, None)
+
+        def check(source: int, waited: float) -> None:
+            in_flight = not call and waited < _STRAGGLER_SECONDS
+            if source in detector.gone() and not (in_flight and detector.left_in_peace(source)):
+                detector.blame(request, [source])
+            if waited >= detector.seconds if deadline is None else time.monotonic() >= deadline:
+                detector.fail(detector.timeout(request, timeout or detector.seconds, [source]))
+            detector.raise_if_failed()
+
+        return check

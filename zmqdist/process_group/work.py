@@ -1,0 +1,99 @@
+"""What an asynchronous call returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any, NoReturn
+
+from shm._core import Request
+from shm.requests import Message, details
+from zmqdist.futures import Future
+
+
+class Work(Request):
+    """An operation under way. Leave its arrays alone until it has completed.
+
+    `wait` and `is_completed` move the operation along in the calling thread. If nobody calls
+    them, a background thread does that.
+
+    Example:
+        work = dist.all_reduce(gradients, async_op=True)
+        compute_something_else()
+        work.wait()
+    """
+
+    def is_success(self) -> bool:
+        """Whether the operation has completed without an error."""
+        return self.is_completed() and self.exception() is None
+
+    def result(self) -> list[Any]:
+        """Wait, then return the arrays that were written."""
+        self.wait()
+        return self._results()
+
+    def get_future(self) -> Future[list[Any]]:
+        """A future for `result`. Its callbacks run on the group's background thread.
+
+        A callback may start collectives, and wait for other work. Attach it before the group's
+        next call, so that its collectives take the same place in the order on every rank.
+        """
+        return _WorkFuture(self)
+
+    def source_rank(self) -> int:
+        """The group rank that a completed receive came from."""
+        request = details(self)
+        if not isinstance(request, Message):
+            raise ValueError("only a receive has a source rank")
+        if request.operation == "send" or request.peer is None:
+            raise ValueError("only a receive that has completed has a source rank")
+        return request.peer
+
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+class _ChainedFuture(Future[Any]):
+    """Waiting for it counts as waiting for the work, so the group's timeout applies."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self._work = work
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio
+
+        communicator = details(self._work).hooks
+        timer = asyncio.get_running_loop().call_later(
+            min(communicator.detector.seconds, 1e9), communicator.expire, self._work
+        )
+        try:
+            return (yield from super().__await__())
+        finally:
+            timer.cancel()
+
+    def _blank(self) -> Future[Any]:
+        return _ChainedFuture(self._work)
+
+    def _await(self, seconds: float | None) -> bool:
+        return self._work._await(seconds) and (self.done() or super()._await(seconds))
+
+
+class _WorkFuture(_ChainedFuture):
+    """A view of the work itself, which needs no callback unless it is given one."""
+
+    def done(self) -> bool:
+        if not self._work.is_completed():
+            return False
+        self._value, self._error = self._work._results(), self._work.exception()
+        return True
+
+    def _settle(self, value: Any, error: BaseException | None) -> NoReturn:
+        raise RuntimeError("only the operation itself can complete this future")
+
+    def _follow(self, callback: Callable[[Any], object], chained: Future[Any] | None) -> None:
+        def call_back() -> None:
+            self.done()
+            self._take([(callback, chained)])
+
+        if not self._work._add_callback(call_back):
+            call_back()

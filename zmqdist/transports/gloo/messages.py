@@ -1,0 +1,87 @@
+"""Sends and receives through gloo, which checks neither their dtype nor their size.
+
+So every message has a header, and a listener thread for each peer takes in whatever that peer sends
+and hands it to the engine, which matches it. One more thread for each peer sends in order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from shm._core import Engine, Request
+from shm.requests import Message
+from zmqdist.tensors import Array, bytes_of
+from zmqdist.transports.gloo.connection import Connection, GlooError
+
+_HEADER = np.dtype([("tag", "<i8"), ("dtype", "<u8"), ("item_size", "<u8"), ("size", "<u8")])
+
+
+class GlooMessages:
+    """`on_disconnect` is given each rank whose connection closes, after its last message."""
+
+    def __init__(
+        self, connection: Connection, engine: Engine[Any], on_disconnect: Callable[[int], object]
+    ) -> None:
+        self._connection, self._engine, self._on_disconnect = connection, engine, on_disconnect
+        self._lock = threading.RLock()
+        self._listeners: dict[int, threading.Thread] = {}
+        self._senders: dict[int, ThreadPoolExecutor] = {}
+
+    def listen(self) -> None:
+        """Start the listeners, unless they are running. A group without messages has none."""
+        with self._lock:
+            for peer in range(self._connection.size):
+                if peer != self._connection.rank and peer not in self._listeners:
+                    listener = threading.Thread(
+                        target=self._take_in, args=(peer,), name="zmqdist-gloo", daemon=True
+                    )
+                    listener.start()
+                    self._listeners[peer] = listener
+
+    def send(self, request: Request, send: Message, payload: Array) -> None:
+        assert send.peer is not None
+        if send.peer == self._connection.rank:
+            self._engine.inject(send.peer, send.tag, send.dtype, send.item_size, payload)
+            self._engine.deliver(request)
+            return
+        header = np.array([(send.tag, send.dtype, send.item_size, send.size)], _HEADER)
+        with self._lock:
+            if send.peer not in self._senders:
+                self._senders[send.peer] = ThreadPoolExecutor(1, "zmqdist-gloo")
+            # From a copy, because gloo cannot be made to let go of it if the send is aborted.
+            self._senders[send.peer].submit(self._send, request, send.peer, header, payload.copy())
+
+    def join(self) -> None:
+        """After the connection has closed."""
+        for sender in self._senders.values():
+            sender.shutdown()
+        for listener in self._listeners.values():
+            if listener is not threading.current_thread():
+                listener.join()
+
+    def _send(self, request: Request, peer: int, header: Array, payload: Array) -> None:
+        with contextlib.suppress(GlooError):  # the peer's listener reports that
+            self._connection.send(bytes_of(header), peer)
+            if len(payload):
+                self._connection.send(payload, peer)
+            self._engine.deliver(request)
+
+    def _take_in(self, peer: int) -> None:
+        header = np.zeros(1, _HEADER)
+        try:
+            with contextlib.suppress(GlooError):
+                while True:
+                    self._connection.receive(bytes_of(header), peer)
+                    tag, dtype, item_size, size = header.item()
+                    payload = np.empty(size, np.uint8)
+                    if size:
+                        self._connection.receive(payload, peer)
+                    self._engine.inject(peer, tag, dtype, item_size, payload)
+        finally:
+            self._on_disconnect(peer)

@@ -1,0 +1,83 @@
+"""A group's one segment: its control block, then its eager rings, then room for its bulk rings."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import msgspec
+
+import shm
+from shm._core import Engine, Request, rings_bytes
+from zmqdist.host import folder
+from zmqdist.transports import tuning
+from zmqdist.transports.tuning import Sizes
+
+_Work = TypeVar("_Work", bound=Request)
+
+
+class Offer(msgspec.Struct):
+    """What rank 0 tells the others."""
+
+    name: str
+    sizes: Sizes
+    shortage: str | None
+    """Why there is no shared memory, if so. The segment is then a small file beside the sockets."""
+
+
+def create(ranks: int, sizes: Sizes) -> tuple[shm.Segment, Offer]:
+    try:
+        segment, shortage = shm.Segment.create(_reserved_bytes(ranks, sizes)), None
+    except OSError as error:
+        sizes, shortage = tuning.sizes_without_shared_memory(ranks), error.strerror or str(error)
+        reserved = _reserved_bytes(ranks, sizes)
+        segment = folder.create_inside(lambda: shm.Segment.create(reserved, folder=folder.path()))
+    segment.grow(_mapped_bytes(ranks, sizes))
+    return segment, Offer(segment.name, sizes, shortage)
+
+
+def _reserved_bytes(ranks: int, sizes: Sizes) -> int:
+    return shm.board_bytes(ranks, sizes.mailbox, sizes.slot) + rings_bytes(ranks, sizes.eager_ring)
+
+
+def _mapped_bytes(ranks: int, sizes: Sizes) -> int:
+    """The engine reserves each bulk ring when it first needs it."""
+    return _reserved_bytes(ranks, sizes) + ranks**2 * sizes.bulk_ring
+
+
+class GroupMemory:
+    """One rank's hold on the segment. The mapping lasts until its engine has closed."""
+
+    def __init__(
+        self,
+        segment: shm.Segment,
+        sizes: Sizes,
+        rank: int,
+        global_ranks: tuple[int, ...],
+        oversubscribed: bool,
+    ) -> None:
+        self.sizes = sizes
+        self._segment, self._rank, self._global_ranks = segment, rank, global_ranks
+        self._oversubscribed = oversubscribed
+
+    def engine(
+        self, hooks: Any, checks: Any, work_type: type[_Work], first_round: int, traced: bool
+    ) -> Engine[_Work]:
+        sizes = self.sizes
+        mapping = self._segment.map(0, _mapped_bytes(len(self._global_ranks), sizes))
+        return Engine(
+            *(mapping, self._rank, self._global_ranks, hooks, checks, sizes.mailbox, sizes.slot),
+            work_type=work_type,
+            eager_bytes=sizes.eager_ring,
+            bulk_bytes=sizes.bulk_ring,
+            eager_limit=sizes.eager_limit,
+            fd=self._segment.fileno(),
+            external_below=sizes.zmq_below,
+            slice_from=sizes.slice_from,
+            stream_from=sizes.stream_from,
+            oversubscribed=self._oversubscribed,
+            first_round=first_round,
+            traced=traced,
+        )
+
+    def close(self) -> None:
+        self._segment.close()

@@ -1,0 +1,87 @@
+"""The one table that picks a transport, and every tuned size. bench/sweep.py sets them.
+
+| The largest piece of a call    | Transport |
+|--------------------------------|-----------|
+| below `zmq_below`              | zmq       |
+| otherwise, up to `mailbox`     | mailbox   |
+| larger                         | segment   |
+
+Where each peer gets a different piece, they share the mailbox, so its limit is divided by their
+number. The engine makes the two comparisons, to keep Python out of small calls.
+"""
+
+import sys
+
+import msgspec
+
+from zmqdist.host.machine import cache_bytes
+from zmqdist.units import KIB, MIB
+
+TRANSPORTS = ("zmq", "mailbox", "segment")
+
+DEFAULT_THRESHOLD = 0  # the mailbox beats ZeroMQ at every size
+ALWAYS = sys.maxsize
+ZMQ_CHUNK = 1 * MIB
+
+_FIRST_BUDGET = 16 * MIB
+_SUBGROUP_BUDGET = 2 * MIB
+_LEAST_BUDGET = 128 * KIB
+
+
+class Sizes(msgspec.Struct, frozen=True):
+    """In bytes. Rank 0 chooses them for the whole group."""
+
+    zmq_below: int
+    mailbox: int
+    slot: int
+    """A chunk: the most that a rank stages in one round."""
+    slice_from: int
+    """From here on each rank reduces only a slice of each chunk."""
+    stream_from: int
+    """From here on outputs are written past the cache."""
+    eager_ring: int
+    """For each pair of ranks: `send`'s mailbox."""
+    bulk_ring: int
+    """For each pair of ranks that has sent more than fits there: `send`'s segment."""
+
+    def transport_for(self, piece: int, mailbox: int) -> str:
+        return TRANSPORTS[0 if piece < self.zmq_below else 1 if piece <= mailbox else 2]
+
+    @property
+    def eager_limit(self) -> int:
+        """The largest message that goes through the eager ring."""
+        return min(self.mailbox, self.eager_ring // 4)
+
+
+def budget_for(earlier_groups: int, free: int) -> int:
+    """The memory for a new group's slots. Later groups get less, so that a hundred fit in 64 MB."""
+    share = _SUBGROUP_BUDGET >> (earlier_groups - 1) // 2 if earlier_groups else _FIRST_BUDGET
+    return min(max(share, _LEAST_BUDGET), free // 4)
+
+
+def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
+    # A chunk's source, slot and target should fit in the core's own cache together, unless that
+    # makes it so small that the rounds between chunks begin to show.
+    chunk = max(cache_bytes(2) // 3, 256 * KIB)
+    slot = _power_of_two(budget // (2 * ranks), 4 * KIB, chunk)
+    # A virtual machine reports a whole last cache, although it shares that with others.
+    cache_share = min(cache_bytes(3) // ranks * 3 // 4, 8 * MIB)
+    return Sizes(
+        zmq_below=min(threshold, ALWAYS),
+        mailbox=_power_of_two(slot // 8, 1 * KIB, 8 * KIB),
+        slot=slot,
+        # Slices cost a round more, and save reading every rank's whole chunk.
+        slice_from=2 * chunk // max(1, ranks - 1) ** 2,
+        stream_from=cache_share,
+        eager_ring=_power_of_two(budget // (8 * ranks**2), 128, 32 * KIB),
+        bulk_ring=_power_of_two(budget // ranks**2, 4 * KIB, 2 * chunk),
+    )
+
+
+def sizes_without_shared_memory(ranks: int) -> Sizes:
+    """Enough for the rounds that order and check the calls; every payload goes by ZeroMQ."""
+    return msgspec.structs.replace(sizes_for(ranks, ALWAYS, _LEAST_BUDGET), slot=0)
+
+
+def _power_of_two(size: int, least: int, most: int) -> int:
+    return 1 << max(least, min(size, most)).bit_length() - 1

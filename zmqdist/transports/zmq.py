@@ -1,0 +1,122 @@
+"""The zmq transport: payloads as ZeroMQ frames, reduced with numpy. Plain on purpose."""
+
+import contextlib
+import struct
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from zmqdist.errors import DistBackendError
+from zmqdist.tensors import Array
+from zmqdist.transports.reduce_op import ReduceOp, combine
+from zmqdist.transports.tuning import ZMQ_CHUNK
+from zmqdist.wire.dealer import Dealer
+from zmqdist.wire.router import Router
+
+Check = Callable[[int, float], None]
+"""Given a source and the seconds waited for it, raises if the wait is hopeless."""
+
+_LABEL = struct.Struct("<Bi")  # the sender, and a message's serial number
+_COLLECTIVE = -1  # in place of a serial number: these payloads are taken in order
+_SLICE_SECONDS = 0.005  # short, because a collective and a receive may take turns at the socket
+
+
+class ZmqTransport:
+    def __init__(self, rank: int, endpoints: list[str]) -> None:
+        self._rank, self._endpoints = rank, endpoints
+        self._router: Router | None = Router(endpoints[rank])
+        self._dealers: dict[int, Dealer] = {}
+        self._inbox: defaultdict[bytes, deque[memoryview]] = defaultdict(deque)
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
+        self._users: set[int] = set()  # the threads that hold one of those, or are about to
+        self._flush_on_close: bool | None = None
+
+    def send_message(self, to: int, serial: int, payload: Array) -> None:
+        with self._using(self._sending):
+            if self._router is None:
+                return
+            if to not in self._dealers:
+                self._dealers[to] = Dealer(self._endpoints[to], self._router.context)
+            self._dealers[to].send(_LABEL.pack(self._rank, serial), [payload.data])
+
+    def receive_message(self, source: int, serial: int, check: Check) -> Array:
+        label, start = _LABEL.pack(source, serial), time.monotonic()
+        while (payload := self._take(label)) is None:
+            check(source, time.monotonic() - start)
+        return np.frombuffer(payload, np.uint8)
+
+    def carry(
+        self,
+        sends: list[Array],
+        receives: list[Array],
+        largest: int,
+        reduction: tuple[ReduceOp, np.dtype[Any]] | None,
+        check: Check,
+        next_round: Callable[[], object],
+    ) -> None:
+        """Run a collective's plan. A round after each chunk bounds memory, and confirms it."""
+
+        def chunk_from(source: int, span: slice) -> Array:
+            if source == self._rank:
+                return sends[source][span]
+            return self.receive_message(source, _COLLECTIVE, check)
+
+        for offset in range(0, largest, ZMQ_CHUNK):
+            span = slice(offset, offset + ZMQ_CHUNK)
+            for to, piece in enumerate(sends):
+                if to != self._rank and len(piece[span]):
+                    self.send_message(to, _COLLECTIVE, piece[span])
+            if reduction is None:
+                for source, piece in enumerate(receives):
+                    if len(piece[span]):
+                        piece[span] = chunk_from(source, span)
+            elif len(target := receives[self._rank][span]):
+                target[:] = combine(*reduction, [chunk_from(r, span) for r in range(len(sends))])
+            next_round()
+
+    def refuse_if_nested(self) -> None:
+        """A signal handler or a finalizer may run while its thread is using a socket."""
+        if threading.get_ident() in self._users:
+            raise DistBackendError("ZeroMQ is in use by the call that this one has interrupted")
+
+    def close(self, flush: bool) -> None:
+        """If this thread was interrupted while using a socket, that use closes it afterwards."""
+        self._flush_on_close = flush
+        if threading.get_ident() in self._users:
+            return
+        with self._sending, self._receiving:
+            router, self._router = self._router, None
+            while self._dealers:
+                self._dealers.popitem()[1].close(flush)
+            if router:
+                router.close()
+
+    def _take(self, label: bytes) -> memoryview | None:
+        """The next payload with that label, or None if none comes in a few milliseconds."""
+        with self._using(self._receiving):
+            while label not in self._inbox and self._router:
+                if not (message := self._router.receive(_SLICE_SECONDS)):
+                    break
+                self._inbox[bytes(message.envelope[1])].append(message.body[0])
+            if label not in self._inbox:
+                return None
+            payload = self._inbox[label].popleft()
+            if not self._inbox[label]:
+                del self._inbox[label]
+            return payload
+
+    @contextlib.contextmanager
+    def _using(self, lock: threading.Lock) -> Iterator[None]:
+        self.refuse_if_nested()
+        try:
+            self._users.add(threading.get_ident())
+            with lock:
+                yield
+        finally:
+            self._users.discard(threading.get_ident())
+            if self._flush_on_close is not None:
+                self.close(self._flush_on_close)
