@@ -1,4 +1,4 @@
-"""examples/heat.py on mpi4py, with the same arithmetic and the same calls: heat_mpi.py SIZE STEPS"""
+"""examples/heat.py on mpi4py, with the same arithmetic and calls: heat_mpi.py SIZE STEPS"""
 
 import runpy
 import sys

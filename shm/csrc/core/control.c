@@ -82,6 +82,8 @@ void round_arrive(control *c)
     c->first_missing = 0;
     c->last_missed = -1;
 
+    round_is_complete(c); /* fetches the others' lines while the fence waits for ours */
+
     /* The last rank to arrive must wake the sleepers now, since it may not look at the round again
      * for some time. Whichever rank passes this fence last sees every arrival. [doorbell] */
     atomic_thread_fence(memory_order_seq_cst);

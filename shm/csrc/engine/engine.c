@@ -112,13 +112,10 @@ static void hand_to_background(engine *e, request *r)
     unpark_thread(e);
 }
 
-bool engine_start(engine *e, request *r, request *holder, waiter *w)
+void start(engine *e, request *r, request *holder, waiter *w)
 {
-    bool background = r->background;
-    r->background = false;
     if (r->waited_ns)
         r->started_ns = clock_ns();
-    lock(e);
     if (e->ended) {
         finish(e, r, ABORTED);
     } else if (r->kind == COLLECTIVE) {
@@ -127,10 +124,19 @@ bool engine_start(engine *e, request *r, request *holder, waiter *w)
     } else {
         messages_start(e, r, w);
     }
+    wake_sleepers(e);
+}
+
+bool engine_start(engine *e, request *r, request *holder, waiter *w)
+{
+    bool background = r->background;
+    r->background = false;
+    lock(e);
+    start(e, r, holder, w);
     bool done = state_of(r) == DONE;
     if (background && !done)
         hand_to_background(e, r);
-    unlock_and_wake(e);
+    unlock(e);
     return done;
 }
 

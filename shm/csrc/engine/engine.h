@@ -146,6 +146,9 @@ bool engine_poll(engine *, waiter *);
 
 wait_result engine_wait(engine *, waiter *);
 
+/* `engine_start` and `engine_wait` for the awaited request, at the cost of one turn at the lock. */
+wait_result engine_run(engine *, request *holder, waiter *);
+
 /* The background thread's wait. WAIT_OVER means that the engine has ended or has long been idle. */
 wait_result engine_serve(engine *, waiter *);
 

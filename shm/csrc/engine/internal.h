@@ -42,6 +42,7 @@ static inline void unpark_thread(engine *e)
 
 /* ---- engine.c ---- */
 
+void start(engine *, request *, request *holder, waiter *);
 void finish(engine *, request *, request_outcome);
 void suspend(engine *, request *);
 void end(engine *);

@@ -9,7 +9,7 @@ typedef struct list {
     struct list *next, *previous;
 } list;
 
-#define CONTAINER(node, type, field) ((type *)((char *)(node)-offsetof(type, field)))
+#define CONTAINER(node, type, field) ((type *)((char *)(node) - offsetof(type, field)))
 #define FIRST(head, type, field) (list_is_empty(head) ? NULL : CONTAINER((head)->next, type, field))
 
 static inline void list_init(list *head) { head->next = head->previous = head; }

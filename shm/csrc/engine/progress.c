@@ -178,15 +178,30 @@ static wait_result drive(engine *e, waiter *w)
     return is_over(e, w) ? WAIT_OVER : why;
 }
 
-wait_result engine_wait(engine *e, waiter *w)
+static wait_result attend(engine *e, waiter *w)
 {
-    lock(e);
     e->waiters++;
     e->waits += !is_over(e, w);
     wait_result result = drive(e, w);
     e->waiters--;
     if (result != WAIT_CHECK)
         unpark_thread(e);
+    return result;
+}
+
+wait_result engine_wait(engine *e, waiter *w)
+{
+    lock(e);
+    wait_result result = attend(e, w);
+    unlock(e);
+    return result;
+}
+
+wait_result engine_run(engine *e, request *holder, waiter *w)
+{
+    lock(e);
+    start(e, w->awaited, holder, w);
+    wait_result result = state_of(w->awaited) == DONE ? WAIT_OVER : attend(e, w);
     unlock(e);
     return result;
 }

@@ -37,13 +37,13 @@ typedef struct {
     bool counted;        /* a collective that has succeeded is, unless the caller moved it all: */
     transport transport; /* how it travelled, */
     size_t bytes;        /* and how much this rank put in or, if nothing, got out */
-    bool background;    /* nobody has promised to wait for it */
-    bool urgent;        /* the background thread should not leave it to occasional waiters */
-    bool external;      /* the caller does all the work, and the engine only keeps the order */
-    bool uncounted;     /* a step of another collective, which takes no number of its own */
-    bool has_callbacks; /* see `engine_add_callback` */
-    bool orphan;        /* the rest of a cancelled send; the engine frees it */
-    bool started;       /* its inputs have been packed */
+    bool background;     /* nobody has promised to wait for it */
+    bool urgent;         /* the background thread should not leave it to occasional waiters */
+    bool external;       /* the caller does all the work, and the engine only keeps the order */
+    bool uncounted;      /* a step of another collective, which takes no number of its own */
+    bool has_callbacks;  /* see `engine_add_callback` */
+    bool orphan;         /* the rest of a cancelled send; the engine frees it */
+    bool started;        /* its inputs have been packed */
     uint64_t number; /* counts the group's collectives, from 1, in the order in which they start */
     list queue;      /* in the collective queue, a send queue, or among the posted receives */
     list report;     /* in one of the engine's completion queues */

@@ -74,11 +74,11 @@ static bool lay_out(Engine *self, const sizes *s)
 
 static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
-    static char *keywords[] = {
-        "memory",         "rank",        "global_ranks", "hooks",       "checks",
-        "mailbox_bytes",  "slot_bytes",  "work_type",    "eager_bytes", "bulk_bytes",
-        "eager_limit",    "fd",          "external_below", "slice_from", "stream_from",
-        "oversubscribed", "first_round", "traced",       "external",    NULL};
+    static char *keywords[] = {"memory",         "rank",          "global_ranks", "hooks",
+                               "checks",         "mailbox_bytes", "slot_bytes",   "work_type",
+                               "eager_bytes",    "bulk_bytes",    "eager_limit",  "fd",
+                               "external_below", "slice_from",    "stream_from",  "oversubscribed",
+                               "first_round",    "traced",        "external",     NULL};
     Engine *self = import_numpy() ? (Engine *)type->tp_alloc(type, 0) : NULL;
     if (!self)
         return NULL;

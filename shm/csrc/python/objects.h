@@ -38,6 +38,7 @@ typedef struct {
     PyObject *task;         /* called in place of a plan, or after a plan of strings */
     int op, root;           /* -1 if there is none */
     element element;
+    piece few_pieces[4]; /* the plan's, in a group of up to two */
     int64_t timeout_ns, deadline_ns; /* 0 unless the call has a timeout of its own */
 
     bool has_tensors, submitted;

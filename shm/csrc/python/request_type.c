@@ -1,14 +1,26 @@
 /* Request: its life, its methods, and what Python may ask about it. */
 #include "python/objects.h"
 
+/* The memory of a blocking call's request, kept for the next one. */
+static Request *spare;
+
+static Request *allocate(Engine *e, bool asynchronous)
+{
+    if (asynchronous)
+        return (Request *)PyType_GenericAlloc(e->work_type, 0);
+    Request *r = spare ? (Request *)PyObject_Init((PyObject *)spare, &request_type)
+                       : PyObject_GC_New(Request, &request_type);
+    spare = NULL;
+    if (r)
+        memset(&r->request, 0, sizeof *r - offsetof(Request, request));
+    return r;
+}
+
 Request *request_new(Engine *e, request_kind kind, PyObject *operation, bool asynchronous)
 {
-    Request *r = asynchronous ? (Request *)PyType_GenericAlloc(e->work_type, 0)
-                              : PyObject_GC_New(Request, &request_type);
+    Request *r = allocate(e, asynchronous);
     if (!r)
         return NULL;
-    if (!asynchronous)
-        memset(&r->request, 0, sizeof *r - offsetof(Request, request));
     request_init(&r->request, kind);
     list_init(&r->node);
     r->request.background = asynchronous;
@@ -20,7 +32,8 @@ Request *request_new(Engine *e, request_kind kind, PyObject *operation, bool asy
     bool allocated = !e->traced || (r->request.waited_ns = PyMem_Calloc(e->size, sizeof(int64_t)));
     if (allocated && kind == COLLECTIVE) {
         plan *p = &r->request.plan;
-        allocated = (p->sends = PyMem_Calloc(2 * e->size, sizeof(piece))) != NULL;
+        p->sends = e->size <= 2 ? r->few_pieces : PyMem_Calloc(2 * e->size, sizeof(piece));
+        allocated = p->sends != NULL;
         p->receives = p->sends + e->size;
         p->audience = EVERYONE;
     }
@@ -33,8 +46,14 @@ Request *request_new(Engine *e, request_kind kind, PyObject *operation, bool asy
 
 static int request_traverse(Request *r, visitproc visit, void *arg)
 {
-    PyObject *held[] = {(PyObject *)r->engine, r->arguments[0], r->arguments[1], r->task, r->views,
-                        r->result, r->error, r->callbacks};
+    PyObject *held[] = {(PyObject *)r->engine,
+                        r->arguments[0],
+                        r->arguments[1],
+                        r->task,
+                        r->views,
+                        r->result,
+                        r->error,
+                        r->callbacks};
     for (size_t i = 0; i < sizeof held / sizeof *held; i++)
         Py_VISIT(held[i]);
     return 0;
@@ -43,10 +62,13 @@ static int request_traverse(Request *r, visitproc visit, void *arg)
 /* The engine holds a reference to a pending request, so this is never called for one. */
 static int request_clear(Request *r)
 {
-    PyObject **held[] = {&r->arguments[0], &r->arguments[1], &r->task,     &r->views,
-                         &r->result,       &r->error,        &r->callbacks};
-    for (size_t i = 0; i < sizeof held / sizeof *held; i++)
-        Py_CLEAR(*held[i]);
+    Py_CLEAR(r->arguments[0]);
+    Py_CLEAR(r->arguments[1]);
+    Py_CLEAR(r->task);
+    Py_CLEAR(r->views);
+    Py_CLEAR(r->result);
+    Py_CLEAR(r->error);
+    Py_CLEAR(r->callbacks);
     return 0;
 }
 
@@ -59,14 +81,19 @@ static void request_dealloc(Request *r)
     if (r->request.waited_ns)
         PyMem_Free(r->request.waited_ns);
     if (r->request.kind == COLLECTIVE) {
-        PyMem_Free(r->request.plan.sends);
-        free(r->request.plan.strings);
+        if (r->request.plan.sends != r->few_pieces)
+            PyMem_Free(r->request.plan.sends);
+        if (r->request.plan.strings)
+            free(r->request.plan.strings);
     } else if (r->request.message.any_size) {
         free(r->request.message.data);
     }
     Py_DECREF(r->operation);
     Py_DECREF(r->engine);
-    Py_TYPE(r)->tp_free(r);
+    if (!spare && Py_IS_TYPE(r, &request_type))
+        spare = r;
+    else
+        Py_TYPE(r)->tp_free(r);
 }
 
 /* ---- Outcomes ---- */

@@ -27,14 +27,18 @@ static void take_gil(python_waiter *w)
     w->released = NULL;
 }
 
-static python_waiter waiter_for(Request *awaited)
+static unsigned long this_thread(void) { return (unsigned long)pthread_self(); }
+
+/* While the background thread waits inside a step or a callback, it must keep doing its job. */
+static python_waiter waiter_for(const Engine *e, Request *awaited)
 {
+    bool serves = e->server && e->server == this_thread();
     return (python_waiter){.base = {.unblock = release_gil,
                                     .awaited = awaited ? &awaited->request : NULL,
+                                    .takes_suspended = serves,
+                                    .takes_callbacks = serves,
                                     .check_after_ns = FIRST_CHECK_NS}};
 }
-
-static unsigned long this_thread(void) { return (unsigned long)pthread_self(); }
 
 static void raise_exception(PyObject *error) { PyErr_SetObject((PyObject *)Py_TYPE(error), error); }
 
@@ -84,7 +88,7 @@ Request *current_frame(Engine *e) { return innermost_frame(e, true); }
 
 /* ---- Done requests ---- */
 
-static void trace(Request *r)
+static bool trace(Request *r)
 {
     PyObject *type, *raised, *traceback;
     PyErr_Fetch(&type, &raised, &traceback);
@@ -94,21 +98,22 @@ static void trace(Request *r)
         succeeded(PyObject_CallMethod(r->engine->hooks, "trace", "OO", r, error ? error : Py_None));
     if (type)
         PyErr_Restore(type, raised, traceback);
+    return !PyErr_Occurred();
 }
 
-/* Lets go of what only a pending request needs. Returns false if an exception is set. */
+/* Lets go of what only a pending request needs. Returns false if tracing it raised. */
 static bool settle(Request *r)
 {
     list_remove(&r->node);
-    unpin_all(&r->pins);
+    if (r->pins)
+        unpin_all(&r->pins);
     Py_CLEAR(r->task);
-    if (r->request.waited_ns && !r->request.uncounted)
-        trace(r);
+    bool traced = !r->request.waited_ns || r->request.uncounted || trace(r);
     if (!r->has_been_viewed) {
         staging_free(&r->request.staged);
         Py_CLEAR(r->views);
     }
-    return !PyErr_Occurred();
+    return traced;
 }
 
 static bool settle_finished(Engine *e)
@@ -219,19 +224,21 @@ static bool check(Engine *e, waiter *w)
     return !PyErr_Occurred();
 }
 
-/* Returns as `await_request`. */
-static int wait_with(Engine *e, python_waiter *w, bool is_nested)
+/* Goes on with a wait that the engine has interrupted. Returns as `await_request`. */
+static int resume_wait(Engine *e, python_waiter *w, wait_result result)
 {
-    w->base.takes_suspended = e->server == this_thread();
-    w->base.takes_callbacks = w->base.takes_suspended && !is_nested;
-    for (;;) {
-        wait_result result = engine_wait(&e->core, &w->base);
+    for (;; result = engine_wait(&e->core, &w->base)) {
         take_gil(w);
         if (result == WAIT_OVER || result == WAIT_EXPIRED)
             return result == WAIT_OVER;
         if (!(result == WAIT_CHECK ? check(e, &w->base) : do_reported_work(e, &w->base)))
             return -1;
     }
+}
+
+static int wait_with(Engine *e, python_waiter *w)
+{
+    return resume_wait(e, w, engine_wait(&e->core, &w->base));
 }
 
 /* A callback may wait for a later collective, which must then go ahead of the callback's own. */
@@ -255,9 +262,9 @@ int await_request(Request *r, int64_t limit_ns)
         return -1;
     if (r->request.kind == COLLECTIVE)
         let_pass(e, r);
-    python_waiter w = waiter_for(r);
+    python_waiter w = waiter_for(e, r);
     w.base.deadline_ns = limit_ns ? clock_ns() + limit_ns : 0;
-    int result = wait_with(e, &w, false);
+    int result = wait_with(e, &w);
     leave(e);
     return result < 0 || !settle_finished(e) ? -1 : result;
 }
@@ -266,7 +273,7 @@ int poll_engine(Engine *e)
 {
     if (!enter(e))
         return -1;
-    python_waiter w = waiter_for(NULL);
+    python_waiter w = waiter_for(e, NULL);
     bool more = engine_poll(&e->core, &w.base);
     take_gil(&w);
     leave(e);
@@ -282,9 +289,9 @@ PyObject *engine_method_drain(Engine *e, PyObject *seconds)
         Py_RETURN_TRUE;
     if (!enter(e))
         return NULL;
-    python_waiter w = waiter_for(NULL);
+    python_waiter w = waiter_for(e, NULL);
     w.base.deadline_ns = clock_ns() + limit_ns;
-    int result = wait_with(e, &w, false);
+    int result = wait_with(e, &w);
     leave(e);
     return result < 0 || !settle_finished(e) ? NULL : PyBool_FromLong(result);
 }
@@ -324,7 +331,7 @@ static bool run_in_background(Request *r)
     Engine *e = r->engine;
     if (!start_thread(e))
         return false;
-    python_waiter w = waiter_for(NULL);
+    python_waiter w = waiter_for(e, NULL);
     move_to_pending((Request *)Py_NewRef(r));
     bool done = engine_start(&e->core, &r->request, NULL, &w.base);
     take_gil(&w);
@@ -355,22 +362,25 @@ static void cancel(Request *r)
 static bool run_here(Request *r, Request *holder)
 {
     Engine *e = r->engine;
-    python_waiter w = waiter_for(r);
+    request *position = holder ? &holder->request : NULL;
+    python_waiter w = waiter_for(e, r);
+    w.base.takes_callbacks &= !holder; /* theirs would come between the holder's collectives */
     r->request.background = false;
     push_frame(r);
-    engine_start(&e->core, &r->request, holder ? &holder->request : NULL, &w.base);
-    if (e->external)
+
+    bool healthy;
+    if (e->external && r->request.kind != COLLECTIVE) {
+        engine_start(&e->core, &r->request, NULL, &w.base);
         take_gil(&w);
-    bool healthy = hand_over_message(r);
-    while (healthy && state_of(&r->request) != DONE) {
-        healthy = wait_with(e, &w, holder) > 0;
-        if (healthy && state_of(&r->request) == SUSPENDED && engine_claim(&e->core, &r->request))
-            healthy = take_step(r);
+        healthy = hand_over_message(r) && wait_with(e, &w) > 0;
+    } else {
+        healthy = resume_wait(e, &w, engine_run(&e->core, position, &w.base)) > 0;
     }
-    take_gil(&w);
+    if (healthy && state_of(&r->request) == SUSPENDED && engine_claim(&e->core, &r->request))
+        healthy = take_step(r);
     if (!healthy)
         cancel(r);
-    return settle(r);
+    return settle(r) && healthy;
 }
 
 bool run(Request *r)
@@ -401,7 +411,7 @@ PyObject *engine_method_serve(Engine *e, PyObject *Py_UNUSED(none))
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     e->server = this_thread();
     e->has_thread = true;
-    python_waiter w = waiter_for(NULL);
+    python_waiter w = waiter_for(e, NULL);
     for (;;) {
         wait_result result = engine_serve(&e->core, &w.base);
         take_gil(&w);
