@@ -52,7 +52,7 @@ left, right = (rank - 1) % size, (rank + 1) % size
 sending = dist.isend(own(7), right, tag=4)
 seen["sender"] = dist.recv(seen.setdefault("recv", own(7)), tag=4)
 sending.wait()
-ring = seen["eager_ring"] = own(3)
+ring = seen["ring"] = own(3)
 for work in dist.batch_isend_irecv(
     [dist.P2POp(dist.isend, own(3), left), dist.P2POp(dist.irecv, ring, right)]
 ):

@@ -232,7 +232,7 @@ def groups_leave_nothing_behind(rank, size):
         dist.destroy_process_group(group)
         assert not [thread for thread in threading.enumerate() if thread.name in ours]
 
-    ours = ("zmqdist-post", "zmqdist.process_group")
+    ours = ("zmqdist-progress",)
     gc.disable()
     cycle()
     dist.barrier()

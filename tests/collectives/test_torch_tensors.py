@@ -121,6 +121,8 @@ def nested():
 def test_a_tensor_that_cannot_hold_a_result_is_refused(make, error, message):
     with pytest.raises(error, match=message):
         as_array(make(), "it", writable=True)
+    with pytest.raises(error, match=message):  # the engine reads tensors through DLPack first
+        dist.all_reduce(make(), group=dist.ProcessGroup(dist.HashStore(), 0, 1))
 
 
 def test_a_tensor_may_lose_its_memory_while_work_on_it_is_pending():

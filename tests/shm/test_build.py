@@ -25,6 +25,7 @@ def test_the_core_compiles_without_a_warning(tmp_path):
     command = ["cc", *flags, *(f"-I{folder}" for folder in folders), "-shared", *sources]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+    assert sources and (tmp_path / "a.out").exists()
 
 
 @pytest.fixture

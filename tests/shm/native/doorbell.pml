@@ -1,31 +1,37 @@
-/* The doorbells of core/wait.c, one for each rank. Their user declares `word` and `announced`.
+/* The doorbells of core/wait.c, one for each rank. Their user declares `me`.
  * There is no timeout to hide a lost wake-up, so one shows as an invalid end state.
+ *
+ * A doorbell's count of wake-ups is only ever compared with an earlier reading of it. So the model
+ * keeps whether each reading still holds instead of the count, which would multiply the states.
  */
-byte bell[RANKS];
+bool bell[RANKS];      /* bit 0 */
+bool announced[RANKS]; /* the count is still the one that its rank saw when it announced itself */
+byte ringers[RANKS];   /* a bit for each rank that is about to ring, and saw the present count */
 bool asleep[RANKS];
 
 inline announce(rank) {
-    d_step { bell[rank] = bell[rank] | 1; announced = bell[rank] }
+    d_step { bell[rank] = true; announced[rank] = true }
 }
 
 inline sleep(rank) {
-    d_step { asleep[rank] = (bell[rank] == announced); announced = 0 }; /* the futex compares */
+    d_step { asleep[rank] = bell[rank] && announced[rank]; announced[rank] = false };
     !asleep[rank]
 }
 
 inline ring(rank) {
-    word = bell[rank];
+    d_step { ringers[rank] = ringers[rank] | bell[rank] << me }; /* the load */
     if
-    :: atomic {
-           word & 1 && bell[rank] == word ->
+    :: d_step {
+           ringers[rank] & 1 << me && bell[rank] -> /* the exchange */
+           bell[rank] = false;
 #ifdef NO_COUNT
-           bell[rank] = word - 1;
+           ringers[rank] = ringers[rank] & ~(1 << me)
 #else
-           bell[rank] = word + 1;
+           ringers[rank] = 0;
+           announced[rank] = false
 #endif
-           word = 0
        };
        asleep[rank] = false
-    :: else -> word = 0
+    :: else -> ringers[rank] = ringers[rank] & ~(1 << me)
     fi
 }

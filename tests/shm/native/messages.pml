@@ -1,11 +1,10 @@
-/* The sends and receives of engine/messages.c, in a cycle of ranks that each send to the next before
- * they receive from the one before. A message is too long for its ring, and too long to be taken in
+/* engine/sends.c and engine/receives.c, in a cycle of ranks that each send to the next before they
+ * receive from the one before. A message is too long for its ring, and too long to be taken in
  * unasked unless the rank has seen the whole cycle blocked. Defining a fault's name plants it.
  */
 #ifndef RANKS
 #define RANKS 3
 #endif
-#define NO_COUNT /* each doorbell has one sleeper here, and counting would multiply the states */
 #include "doorbell.pml"
 
 #define LENGTH 2 /* of a message; a ring holds one unit */
@@ -38,7 +37,7 @@ inline progress() {
     fi
 }
 
-/* messages_stall: publishes, and then follows the other ranks' entries one load at a time. */
+/* sends_stall: publishes, and then follows the other ranks' entries one load at a time. */
 inline stall() {
 #ifndef LOOK_BEFORE_PUBLISHING
     blocked[me] = true;
@@ -56,7 +55,7 @@ inline stall() {
 }
 
 active [RANKS] proctype rank() {
-    byte me = _pid, sent, read, word, announced, i;
+    byte me = _pid, sent, read, i;
     bool moved, deadlocked;
     do
     :: sent == LENGTH && read == LENGTH -> break
@@ -72,7 +71,7 @@ active [RANKS] proctype rank() {
             progress();
             if
             :: !moved -> sleep(me)
-            :: else -> announced = 0
+            :: else -> announced[me] = false
             fi
         :: else
         fi

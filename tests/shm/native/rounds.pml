@@ -99,14 +99,14 @@ inline wait_for_round() {
 #endif
         if
         :: next < RANKS -> sleep(me); look()
-        :: else -> announced = 0
+        :: else -> announced[me] = false
         fi
     od;
     skip
 }
 
 active [RANKS] proctype rank() {
-    byte me = _pid, next, word, announced, woken, i;
+    byte me = _pid, next, woken, i;
     do
     :: done[me] == ROUNDS -> break
     :: else ->
@@ -136,5 +136,5 @@ end:
 
 /* A rank's threads share its doorbell, and another may announce itself at any time. */
 active proctype background_thread() {
-    bell[1] = bell[1] | 1
+    bell[1] = true
 }

@@ -14,7 +14,7 @@ def verify(folder, *definitions, model="rounds.pml"):
         shutil.copy(file, folder)
     for command in (
         ["spin", *(f"-D{name}" for name in definitions), "-a", model],
-        ["cc", "-O2", "-w", "-DSAFETY", "-DMEMLIM=4096", "pan.c", "-o", "pan"],
+        ["cc", "-O2", "-w", "-DSAFETY", "-DCOLLAPSE", "-DMEMLIM=4096", "pan.c", "-o", "pan"],
     ):
         subprocess.run(command, cwd=folder, check=True)
     return subprocess.run(["./pan", "-w26"], cwd=folder, capture_output=True, text=True).stdout
@@ -26,7 +26,7 @@ def assert_proved(report):
     assert "Search not completed" not in report and "too small" not in report
 
 
-@pytest.mark.parametrize(("ranks", "rounds"), [(2, 9), (3, 2)])
+@pytest.mark.parametrize(("ranks", "rounds"), [(2, 9), (3, 3)])
 def test_no_wake_up_is_lost_and_no_slot_is_read_at_the_wrong_time(tmp_path, ranks, rounds):
     assert_proved(verify(tmp_path, f"RANKS={ranks}", f"ROUNDS={rounds}"))
 
