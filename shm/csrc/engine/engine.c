@@ -174,7 +174,7 @@ void engine_deliver(engine *e, request *r, const char *payload)
 {
     lock(e);
     if (state_of(r) == CLAIMED)
-        messages_fill(e, r, payload);
+        receives_fill(e, r, payload);
     unlock_and_wake(e);
 }
 
@@ -182,7 +182,7 @@ void engine_inject(engine *e, int source, const message_header *header, const ch
 {
     lock(e);
     if (!e->ended)
-        messages_inject(e, source, header, payload);
+        receives_inject(e, source, header, payload);
     unlock_and_wake(e);
 }
 

@@ -6,7 +6,7 @@
  *
  *   engine.c       starts, finishes and cancels requests
  *   collectives.c  runs the queue of collectives, one step at a time
- *   messages.c     moves sends and receives through the rings
+ *   messages.c     moves messages through the rings, by way of sends.c and receives.c
  *   progress.c     waits, and decides when the background thread takes over
  */
 #pragma once
@@ -56,7 +56,7 @@ typedef struct {
     matcher matcher;
     channel channels[MAX_RANKS];
     rank_set sending, reading;
-    rank_set blocked_on, deadlocked; /* see `messages_stall` */
+    rank_set blocked_on, deadlocked; /* see `sends_stall` */
     int last_source;
     list external_messages; /* those whose payload the caller is moving */
     uint64_t messages_started;

@@ -22,7 +22,7 @@ static inline void unlock(engine *e) { pthread_mutex_unlock(&e->mutex); }
 
 static inline void unblock_for(waiter *w, size_t bytes)
 {
-    if (w && bytes >= SLOW_BYTES)
+    if (bytes >= SLOW_BYTES)
         w->unblock(w);
 }
 
@@ -53,12 +53,12 @@ void end(engine *);
 bool collectives_advance(engine *, waiter *);
 void collectives_count(engine *, request *);
 
-/* ---- messages.c ---- */
+/* ---- messages.c, sends.c and receives.c ---- */
 
 void messages_start(engine *, request *, waiter *);
 bool messages_advance(engine *, waiter *);
 void messages_cancel(engine *, request *);
 void messages_abort(engine *);
-void messages_stall(engine *);
-void messages_inject(engine *, int source, const message_header *, const char *payload);
-void messages_fill(engine *, request *receive, const char *payload);
+void sends_stall(engine *);
+void receives_inject(engine *, int source, const message_header *, const char *payload);
+void receives_fill(engine *, request *receive, const char *payload);

@@ -149,6 +149,25 @@ void matcher_unpost_all(matcher *m, list *receives)
 
 /* ---- Unexpected messages ---- */
 
+void free_unexpected(unexpected *u)
+{
+    if (u)
+        free(u->data);
+    free(u);
+}
+
+unexpected *new_unexpected(int source, const message_header *header)
+{
+    unexpected *u = malloc(sizeof *u);
+    if (!u)
+        return NULL;
+    *u = (unexpected){.source = source, .header = *header};
+    if (header->lane == EXTERNAL || (u->data = malloc(header->bytes + 1)))
+        return u;
+    free(u);
+    return NULL;
+}
+
 bool matcher_store(matcher *m, unexpected *u, bool ahead_of_others)
 {
     void (*add)(list *, list *) = ahead_of_others ? list_prepend : list_append;
@@ -192,8 +211,7 @@ void matcher_clear(matcher *m)
 {
     for (unexpected *u; (u = FIRST(&m->unexpected, unexpected, in_order));) {
         unstore(m, u);
-        free(u->data);
-        free(u);
+        free_unexpected(u);
     }
     sweep(m);
     free(m->table);

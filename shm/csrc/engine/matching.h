@@ -16,6 +16,10 @@ typedef struct {
     char *data; /* NULL for an EXTERNAL payload */
 } unexpected;
 
+/* With room for its payload; NULL if memory ran out. Freeing NULL does nothing. */
+unexpected *new_unexpected(int source, const message_header *);
+void free_unexpected(unexpected *);
+
 typedef struct match_entry match_entry;
 
 typedef struct {

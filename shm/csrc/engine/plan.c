@@ -11,11 +11,6 @@ static piece part_of(piece whole, size_t offset, size_t limit)
     return (piece){whole.data + offset, smaller(limit, whole.bytes - offset)};
 }
 
-static bool is_listening(const plan *p, int rank)
-{
-    return p->audience == EVERYONE || p->audience == rank;
-}
-
 size_t plan_largest_sent(const plan *p, int rank, int size)
 {
     size_t largest = p->sends[rank].bytes;

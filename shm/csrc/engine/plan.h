@@ -46,6 +46,11 @@ typedef struct {
     size_t chunk; /* the number of the one that is on its way */
 } plan;
 
+static inline bool is_listening(const plan *p, int rank)
+{
+    return p->audience == EVERYONE || p->audience == rank;
+}
+
 /* Sizes in bytes at which the method changes. The first two must be equal on all ranks. */
 typedef struct {
     size_t external_below; /* smaller pieces are left to the caller, once the ranks agree */

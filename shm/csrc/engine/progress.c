@@ -129,7 +129,7 @@ static bool fall_asleep(engine *e, waiter *w, wait_result *why)
     request *head = FIRST(&e->collectives, request, queue);
     uint32_t announced = control_announce(&e->control, head && state_of(head) == PENDING);
     if (!e->ended)
-        messages_stall(e);
+        sends_stall(e);
     if (progress(e, w) || is_over(e, w)) {
         w->idle = (backoff){0};
         return false;

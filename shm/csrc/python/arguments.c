@@ -136,12 +136,6 @@ bool take_list(call *c, PyObject *values, const char *name, access_mode mode, Py
 
 /* ---- Ranks ---- */
 
-static long exact_int(PyObject *object)
-{
-    int overflow;
-    return PyLong_CheckExact(object) ? PyLong_AsLongAndOverflow(object, &overflow) : -1;
-}
-
 int take_rank(Engine *e, const char *name, PyObject *global_rank, PyObject *group_rank)
 {
     long number = exact_int(global_rank == Py_None ? group_rank : global_rank);

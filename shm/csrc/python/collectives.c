@@ -17,7 +17,7 @@ static bool take_timeout(Request *r, PyObject *seconds)
 static Request *new_collective(Engine *self, PyObject *operation, PyObject *const *options,
                                Py_ssize_t count)
 {
-    int asynchronous = count && options[0] != Py_False ? PyObject_IsTrue(options[0]) : 0;
+    int asynchronous = options[0] != Py_False ? PyObject_IsTrue(options[0]) : 0;
     Request *r = asynchronous < 0 ? NULL : request_new(self, COLLECTIVE, operation, asynchronous);
     if (r && count == 2 && !take_timeout(r, options[1]))
         Py_CLEAR(r);

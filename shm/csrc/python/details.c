@@ -37,7 +37,6 @@ static PyObject *collective_details(Request *r)
 {
     const request *q = &r->request;
     const plan *p = &q->plan;
-    bool counted = state_of(q) == DONE && q->outcome == SUCCEEDED && q->counted;
     return Py_BuildValue(
         "{sO sK sN s(OO) sN sN si sK sK sn sN sN sN sn sN}", "operation", r->operation, "number",
         (unsigned long long)q->number, "is_step", PyBool_FromLong(q->uncounted), "arguments",
@@ -46,7 +45,7 @@ static PyObject *collective_details(Request *r)
         (unsigned long long)p->signature, "balance", (unsigned long long)p->balance, "largest",
         (Py_ssize_t)p->largest, "timeout", seconds_or_none(r->deadline_ns, r->timeout_ns),
         "deadline", seconds_or_none(r->deadline_ns, r->deadline_ns), "transport",
-        rank_or_none(counted ? (int)q->transport : -1), "size", (Py_ssize_t)q->bytes, "waits",
+        rank_or_none(q->counted ? (int)q->transport : -1), "size", (Py_ssize_t)q->bytes, "waits",
         waits_of(r));
 }
 
@@ -78,8 +77,7 @@ PyObject *core_details(PyObject *Py_UNUSED(module), PyObject *object)
 static piece sent_to(const Request *r, int rank)
 {
     const plan *p = &r->request.plan;
-    bool listening = p->audience == EVERYONE || p->audience == rank;
-    return listening ? p->sends[p->routed ? rank : r->engine->rank] : (piece){NULL, 0};
+    return is_listening(p, rank) ? p->sends[p->routed ? rank : r->engine->rank] : (piece){NULL, 0};
 }
 
 static piece received_from(const Request *r, int rank) { return r->request.plan.receives[rank]; }

@@ -25,9 +25,8 @@ static bool take_peer(Request *r, PyObject *const *pair)
 /* Negative tags are reserved for `send_bytes`. */
 static bool take_tag(call *c, PyObject *object)
 {
-    int overflow;
     int64_t *tag = &c->request->request.message.header.tag;
-    *tag = PyLong_CheckExact(object) ? PyLong_AsLongAndOverflow(object, &overflow) : -1;
+    *tag = exact_int(object);
     if (*tag >= 0)
         return true;
     PyObject *answer = ask(c, "tag", "(O)", object);

@@ -18,12 +18,10 @@ typedef struct {
     PyObject *hooks, *checks;
     PyTypeObject *work_type;
     Py_buffer memory;
-    int users; /* the calls that may touch that memory; the last to leave a closed engine frees it
-                */
+    int users; /* the calls that may touch that memory; after `close` the last one frees it */
     bool closed;
 
-    list frames;  /* requests that some thread is inside: it blocks on, steps or calls back for them
-                   */
+    list frames;  /* the requests that some thread blocks on, takes a step of or calls back for */
     list pending; /* the other unsettled ones; the list holds a reference to each */
     bool has_thread;
     unsigned long server; /* the thread that is inside `serve` */
@@ -38,7 +36,7 @@ typedef struct {
     PyObject *task;         /* called in place of a plan, or after a plan of strings */
     int op, root;           /* -1 if there is none */
     element element;
-    piece few_pieces[4]; /* the plan's, in a group of up to two */
+    piece few_pieces[4];             /* the plan's, in a group of up to two */
     int64_t timeout_ns, deadline_ns; /* 0 unless the call has a timeout of its own */
 
     bool has_tensors, submitted;

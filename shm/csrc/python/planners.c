@@ -131,7 +131,7 @@ bool plan_all_reduce(call *c, PyObject *const *args)
 {
     plan *p = plan_of(c);
     array a;
-    bool listening = p->audience == EVERYONE || p->audience == own_rank(c);
+    bool listening = is_listening(p, own_rank(c));
     c->reducing = true;
     if (!take(c, RESULT, args[0], "tensor", listening ? READ_WRITE : READ, &a))
         return false;
@@ -262,11 +262,8 @@ static bool read_counts(PyObject *sizes, const array *a, int ranks, int64_t *cou
     if (a->rows < 0 || (!even && (!listed || PyList_GET_SIZE(sizes) != ranks)))
         return false;
     int64_t rest = a->rows;
-    for (int i = 0, overflow; i < ranks; rest -= counts[i++]) {
-        PyObject *count = even ? NULL : PyList_GET_ITEM(sizes, i);
-        counts[i] = even                       ? a->rows / ranks
-                    : PyLong_CheckExact(count) ? PyLong_AsLongAndOverflow(count, &overflow)
-                                               : -1;
+    for (int i = 0; i < ranks; rest -= counts[i++]) {
+        counts[i] = even ? a->rows / ranks : exact_int(PyList_GET_ITEM(sizes, i));
         if (counts[i] < 0 || counts[i] > rest)
             return false;
     }

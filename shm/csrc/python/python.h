@@ -44,6 +44,18 @@ static inline bool takes_arguments(const char *name, Py_ssize_t given, Py_ssize_
     return false;
 }
 
+/* The value of a plain int that fits a long, and otherwise -1. Sets no exception. */
+static inline long exact_int(PyObject *object)
+{
+    int overflow;
+    return PyLong_CheckExact(object) ? PyLong_AsLongAndOverflow(object, &overflow) : -1;
+}
+
+static inline void raise_exception(PyObject *error)
+{
+    PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+}
+
 /* For a call whose result does not matter: whether it returned one. */
 static inline bool succeeded(PyObject *result)
 {

@@ -119,7 +119,7 @@ bool request_check(Request *r)
         return true;
     PyObject *error = request_error(r);
     if (error)
-        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+        raise_exception(error);
     if (!PyObject_GC_IsTracked((PyObject *)r)) /* its traceback may lead back here */
         Py_CLEAR(r->error);
     return false;

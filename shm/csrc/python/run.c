@@ -40,8 +40,6 @@ static python_waiter waiter_for(const Engine *e, Request *awaited)
                                     .check_after_ns = FIRST_CHECK_NS}};
 }
 
-static void raise_exception(PyObject *error) { PyErr_SetObject((PyObject *)Py_TYPE(error), error); }
-
 bool refuse_if_forked(Engine *e)
 {
     PyObject *error = e->forked ? PyObject_CallMethod(e->hooks, "failure", NULL) : NULL;

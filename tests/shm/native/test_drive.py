@@ -59,7 +59,7 @@ def test_tsan_finds_a_release_that_was_taken_out(tmp_path, file):
     ("file", "ring"),
     [
         ("core/control.c", "ring_each(c, atomic_exchange(c->round_sleepers, 0));"),
-        ("engine/messages.c", "doorbell_ring(doorbell_of(&e->control, to));"),
+        ("engine/sends.c", "doorbell_ring(doorbell_of(&e->control, to));"),
     ],
 )
 def test_the_driver_notices_a_doorbell_that_is_not_rung(tmp_path, file, ring):

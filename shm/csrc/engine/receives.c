@@ -1,0 +1,229 @@
+/* Reads messages from the rings into the receives that match them, or keeps them as unexpected.
+ *
+ * A rank reads a peer's ring only while it has a reason to, so a sender that runs ahead is held up
+ * by a full ring rather than filling the receiver's memory.
+ */
+#include "engine/messages.h"
+
+#include <stdlib.h>
+
+#include "kernels/copy.h"
+
+enum { INTAKE_BYTES = 16 << 20 }; /* see `sends_stall` */
+
+static bool fits(const message *m)
+{
+    return m->any_size ||
+           (m->received.bytes == m->header.bytes && m->received.dtype == m->header.dtype);
+}
+
+static bool allocate_if_any_size(message *m)
+{
+    return !m->any_size || m->data || (m->data = malloc(m->received.bytes + 1));
+}
+
+void receives_fill(engine *e, request *r, const char *payload)
+{
+    message *m = &r->message;
+    if (!allocate_if_any_size(m)) {
+        finish(e, r, ABORTED);
+        end(e);
+        return;
+    }
+    if (fits(m))
+        copy(m->data, payload, m->received.bytes);
+    finish(e, r, fits(m) ? SUCCEEDED : MISMATCHED);
+}
+
+static void match(engine *e, request *r, int source, const message_header *header)
+{
+    r->message.peer = e->last_source = source;
+    r->message.received = *header;
+    r->message.matched = true;
+}
+
+static void receive_unexpected(engine *e, request *r, unexpected *u)
+{
+    match(e, r, u->source, &u->header);
+    if (u->header.lane == EXTERNAL) {
+        list_append(&e->external_messages, &r->queue);
+        suspend(e, r);
+    } else if (r->message.any_size) {
+        r->message.data = u->data;
+        u->data = NULL;
+        finish(e, r, SUCCEEDED);
+    } else {
+        receives_fill(e, r, u->data);
+    }
+    free_unexpected(u);
+}
+
+/* Gives a whole message to a receive if one has been posted by now, and otherwise keeps it. */
+static void offer(engine *e, unexpected *u, bool ahead_of_others)
+{
+    request *r = u ? matcher_take_receive(&e->matcher, u->source, u->header.tag) : NULL;
+    if (r) {
+        receive_unexpected(e, r, u);
+    } else if (!u || !matcher_store(&e->matcher, u, ahead_of_others)) {
+        free_unexpected(u);
+        end(e);
+    }
+}
+
+void receives_inject(engine *e, int source, const message_header *header, const char *payload)
+{
+    unexpected *u = new_unexpected(source, header);
+    if (u)
+        copy(u->data, payload, header->bytes);
+    offer(e, u, false);
+}
+
+static bool is_wanted(const engine *e, int source)
+{
+    return e->matcher.posted_for_any || e->matcher.posted[source];
+}
+
+static bool may_take_in(const engine *e, int source)
+{
+    size_t bytes = e->matcher.held_bytes[source] + e->channels[source].header.bytes;
+    return e->deadlocked & only(source) || (e->blocked_on && bytes <= INTAKE_BYTES);
+}
+
+/* Decides where the next message from the source goes. False if there is none to read now. */
+static bool open_message(engine *e, int source)
+{
+    channel *c = &e->channels[source];
+    if (c->phase == BETWEEN_MESSAGES) {
+        if (!(is_wanted(e, source) || e->blocked_on) ||
+            ring_unread(&e->rings, source, EAGER) < sizeof c->header)
+            return false;
+        ring_read(&e->rings, source, EAGER, &c->header, sizeof c->header);
+        c->phase = HEADER_READ;
+    }
+    if (!is_wanted(e, source) && !may_take_in(e, source))
+        return false;
+
+    c->phase = READING;
+    c->moved = 0;
+    e->reading |= only(source);
+    if (c->header.lane != EXTERNAL)
+        c->receive = matcher_take_receive(&e->matcher, source, c->header.tag);
+    if (c->receive)
+        match(e, c->receive, source, &c->header);
+    else
+        c->held = new_unexpected(source, &c->header);
+    if (c->receive ? !allocate_if_any_size(&c->receive->message) : !c->held)
+        end(e);
+    return !e->ended;
+}
+
+static size_t read_payload(engine *e, int source, waiter *w)
+{
+    channel *c = &e->channels[source];
+    size_t rest = bytes_in_ring(&c->header) - c->moved;
+    if (!rest)
+        return 0;
+    size_t bytes = smaller(ring_unread(&e->rings, source, c->header.lane),
+                           smaller(rest, step_bytes(e, &c->header)));
+    if (!bytes)
+        return 0;
+    char *target = c->held                                    ? c->held->data
+                   : c->receive && fits(&c->receive->message) ? c->receive->message.data
+                                                              : NULL;
+    unblock_for(w, c->header.bytes);
+    ring_read(&e->rings, source, c->header.lane, target ? target + c->moved : NULL, bytes);
+    c->moved += bytes;
+    return bytes;
+}
+
+static void close_message(engine *e, int source)
+{
+    channel *c = &e->channels[source];
+    request *r = c->receive;
+    unexpected *u = c->held;
+    c->phase = BETWEEN_MESSAGES;
+    c->receive = NULL;
+    c->held = NULL;
+    e->reading &= ~only(source);
+    if (r)
+        finish(e, r, fits(&r->message) ? SUCCEEDED : MISMATCHED);
+    else if (u)
+        offer(e, u, false);
+}
+
+bool receives_advance(engine *e, int source, waiter *w)
+{
+    channel *c = &e->channels[source];
+    size_t read = 0;
+    while (read < budget(e) && !e->ended) {
+        bool opens = c->phase != READING;
+        if (opens && !open_message(e, source))
+            break;
+        size_t bytes = read_payload(e, source, w);
+        if (bytes && c->header.lane == BULK)
+            ring_consume(&e->rings, source, BULK);
+        if (opens || (bytes && c->header.lane == EAGER))
+            ring_consume(&e->rings, source, EAGER);
+        read += bytes + opens * sizeof c->header;
+
+        if (c->moved == bytes_in_ring(&c->header))
+            close_message(e, source);
+        else if (!bytes)
+            break;
+    }
+    if (read)
+        doorbell_ring(doorbell_of(&e->control, source));
+    return read;
+}
+
+void receives_start(engine *e, request *r, waiter *w)
+{
+    unexpected *u = matcher_take_message(&e->matcher, r->message.peer, r->message.header.tag);
+    if (u) {
+        unblock_for(w, u->header.bytes);
+        receive_unexpected(e, r, u);
+    } else if (!matcher_post(&e->matcher, r)) {
+        finish(e, r, ABORTED);
+        end(e);
+    }
+}
+
+/* The message that a cancelled receive had begun to read is kept for the next one. */
+static void give_back(engine *e, request *r)
+{
+    message *m = &r->message;
+    channel *c = &e->channels[m->peer];
+    if (m->received.lane == EXTERNAL) {
+        offer(e, new_unexpected(m->peer, &m->received), true);
+        return;
+    }
+    c->receive = NULL;
+    if (!fits(m))
+        return;
+    if ((c->held = new_unexpected(m->peer, &m->received)))
+        copy(c->held->data, m->data, c->moved);
+    else
+        end(e);
+}
+
+void receives_cancel(engine *e, request *r)
+{
+    r->message.matched ? give_back(e, r) : matcher_unpost(&e->matcher, r);
+}
+
+void receives_abort(engine *e)
+{
+    list posted;
+    list_init(&posted);
+    matcher_unpost_all(&e->matcher, &posted);
+    abort_each(e, &posted);
+    for (int source = 0; source < e->rings.size; source++) {
+        channel *c = &e->channels[source];
+        if (c->receive)
+            finish(e, c->receive, ABORTED);
+        free_unexpected(c->held);
+        c->receive = NULL;
+        c->held = NULL;
+    }
+    e->reading = 0;
+}
