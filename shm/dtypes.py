@@ -1,7 +1,6 @@
 """Tells the C core about the dtypes that it does not know by number."""
 
 import functools
-import hashlib
 import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -36,6 +35,8 @@ def describe(dtype: np.dtype[Any]) -> Description:
     element = ELEMENTS.index(name) if name in ELEMENTS else 0
     if element and dtype.isnative:
         return Description(element, element, 0, b"")
+    import hashlib  # loads OpenSSL, which a job on plain numbers never needs
+
     digest = hashlib.blake2b(repr(_canonical(dtype)).encode(), digest_size=8).digest()
     swap_bytes = dtype.itemsize // (2 if dtype.kind == "c" else 1) if element else 0
     runs = _merged(sorted(_leaves(dtype, 0)))

@@ -169,10 +169,7 @@ def _root(
 ) -> tuple[int, bool]:
     """The root's group rank, and whether it is this rank."""
     rank = 0 if rank is None and group_rank is None else rank
-    if group_rank is None and type(rank) is int and rank in group._global_ranks:
-        root = group._global_ranks.index(rank)
-    else:
-        root = checks.group_rank(group._global_ranks, what, rank, group_rank)
+    root = checks.group_rank(group._global_ranks, what, rank, group_rank)
     return root, root == group._rank
 
 

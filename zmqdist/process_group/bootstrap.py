@@ -10,12 +10,13 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.msgpack import decode, encode
 
 import shm
-from zmqdist import __version__, trace
+from zmqdist import __version__
 from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
 from zmqdist.host import folder
 from zmqdist.host.machine import host_id, usable_cores
@@ -35,6 +36,9 @@ from zmqdist.transports import tuning
 from zmqdist.transports.zmq import ZmqTransport
 from zmqdist.units import format_bytes, variable
 from zmqdist.wire import endpoint as endpoints
+
+if TYPE_CHECKING:
+    from zmqdist.trace import Trace
 
 _log = logging.getLogger(__name__)
 
@@ -137,7 +141,7 @@ def _attach(
             )
             zmq = _zmq_transport(place.rank, cards) if offer.sizes.zmq_below else None
             communicator = SingleHostCommunicator(
-                mapped, detector, zmq, trace.current(), options._first_round
+                mapped, detector, zmq, _trace(), options._first_round
             )
             on_failure.callback(communicator.close)
             meeting.all_gather(b"attached")
@@ -149,6 +153,15 @@ def _attach(
         on_failure.pop_all()
     _log.debug("rank %d of %d joined group %r with %r", place.rank, place.size, name, offer.sizes)
     return communicator
+
+
+def _trace() -> Trace | None:
+    """Only a traced job pays for importing the module."""
+    if not variable("ZMQDIST_TRACE"):
+        return None
+    from zmqdist import trace
+
+    return trace.current()
 
 
 def _require_torch(meeting: Meeting, global_ranks: tuple[int, ...]) -> None:

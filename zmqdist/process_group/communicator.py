@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from shm._core import Engine, Request
 from shm.requests import Collective, details, message
@@ -17,8 +17,10 @@ from zmqdist.host.lifetime import ending_by_exception
 from zmqdist.process_group.failure_detector import FailureDetector
 from zmqdist.process_group.mismatch import message_mismatch
 from zmqdist.process_group.work import Work
-from zmqdist.trace import Trace
 from zmqdist.transports.tuning import TRANSPORTS, Sizes
+
+if TYPE_CHECKING:
+    from zmqdist.trace import Trace
 
 _PARTING_SECONDS = 0.5  # for work in flight, when a script ends without waiting for it
 _JOIN_SECONDS = 0.5  # the background thread may be inside somebody's callback
@@ -54,7 +56,7 @@ class Communicator:
         healthy = not self.engine.ended
         self.detector.leave()
         self.engine.close()
-        if self._thread and self._thread is not threading.current_thread():
+        if self._thread and not self.is_background_thread():
             self._thread.join(_JOIN_SECONDS)
         self._close_transports(flush=healthy)
 
@@ -63,9 +65,6 @@ class Communicator:
 
     def disown(self) -> None:
         self.detector.disown()
-
-    def expire(self, request: Request) -> None:
-        self.detector.expire(request)
 
     def _close_transports(self, flush: bool) -> None:
         raise NotImplementedError

@@ -176,7 +176,7 @@ class FailureDetector:
 
     def gone(self) -> list[int]:
         known = {*self._engine.left(), *self._engine.died()} if self._processes else set()
-        known |= {r for r, each in enumerate(self._processes) if r in known or each.is_dead()}
+        known |= {r for r, each in enumerate(self._processes) if r not in known and each.is_dead()}
         return sorted((known | self.disconnected) - {self.rank})
 
     def left_in_peace(self, rank: int) -> bool:

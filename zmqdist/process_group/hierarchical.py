@@ -86,16 +86,18 @@ class HierarchicalCommunicator(Communicator):
 
         def task() -> Any:
             with self._ending_on_error(operation, None):
-                if not self._collectives.agree(signature, 0):
+                if not (lengths := self._collectives.agree(signature, 0, 1 + len(string))):
                     return self._mismatch(operation, f"{operation}\0".encode())
-                flagged = self._collectives.all_gather_bytes(bytes([more]) + string)
+                flagged = self._collectives.all_gather_bytes(bytes([more]) + string, lengths)
             strings = [each[1:] for each in flagged]
             return then(strings) if any(each[0] for each in flagged) else strings
 
         return self.engine.run_task(operation, task, False)
 
     def _mismatch(self, operation: str, description: bytes) -> MismatchError:
-        descriptions = self._collectives.all_gather_bytes(description)
+        lengths = self._collectives.agree(0, 0, len(description))
+        assert lengths
+        descriptions = self._collectives.all_gather_bytes(description, lengths)
         where = f"{operation} on {self.detector.title}"
         return collective_mismatch(where, self.detector.global_ranks, descriptions)
 

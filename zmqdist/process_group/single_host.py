@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from shm._core import Request, pieces
 from shm.requests import Collective, Message, collective, message
@@ -13,10 +14,12 @@ from zmqdist.process_group.communicator import Communicator
 from zmqdist.process_group.failure_detector import FailureDetector
 from zmqdist.process_group.mismatch import collective_mismatch, describe_call
 from zmqdist.process_group.work import Work
-from zmqdist.trace import Trace
 from zmqdist.transports.reduce_op import reduction_of
 from zmqdist.transports.shm import GroupMemory
 from zmqdist.transports.zmq import ZmqTransport
+
+if TYPE_CHECKING:
+    from zmqdist.trace import Trace
 
 _STRAGGLER_SECONDS = 5.0  # for what ZeroMQ still has under way when its sender leaves
 

@@ -62,9 +62,9 @@ class _ChainedFuture(Future[Any]):
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
-        communicator = details(self._work).hooks
+        detector = details(self._work).hooks.detector
         timer = asyncio.get_running_loop().call_later(
-            min(communicator.detector.seconds, 1e9), communicator.expire, self._work
+            min(detector.seconds, 1e9), detector.expire, self._work
         )
         try:
             return (yield from super().__await__())

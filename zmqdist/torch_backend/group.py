@@ -194,7 +194,8 @@ class Adapter(_Base):  # type: ignore[misc]
         opts: Any,
         *op: Any,
     ) -> TorchWork:
-        works = [call(*each, *op, *_manner(opts)) for each in list(arrays)]
+        rest = (*op, *_manner(opts))
+        works = [call(*each, *rest) for each in list(arrays)]
         return TorchWork(works.pop() if works else None, results, [w for w in works if w])
 
     # Older names, which parts of torch still call.

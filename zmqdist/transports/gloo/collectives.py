@@ -46,13 +46,15 @@ class HierarchicalCollectives:
             for connection in self._connections():
                 connection.deadline = None
 
-    def agree(self, signature: int, balance: int) -> bool:
-        """Whether the ranks' calls fit together. This is a barrier too."""
-        signatures, balances = self._all_gather_numbers(signature, balance).T
-        return bool((signatures == signatures[0]).all() and balances.sum() == 0)
+    def agree(self, signature: int, balance: int, length: int = 0) -> list[int] | None:
+        """Every rank's `length`, or None if their calls do not fit together. It is a barrier."""
+        own = bytes_of(np.array([signature, balance, length], np.uint64))
+        rows = np.stack(self._all_gather(own, [len(own)] * self._everyone.size)).view(np.uint64)
+        signatures, balances, lengths = rows.T
+        fit = (signatures == signatures[0]).all() and balances.sum() == 0
+        return list(map(int, lengths)) if fit else None
 
-    def all_gather_bytes(self, string: bytes) -> list[bytes]:
-        lengths = self._all_gather_numbers(len(string))[:, 0].tolist()
+    def all_gather_bytes(self, string: bytes, lengths: Sequence[int]) -> list[bytes]:
         return [p.tobytes() for p in self._all_gather(np.frombuffer(string, np.uint8), lengths)]
 
     def carry(self, call: Collective, sends: list[Array], receives: list[Array]) -> None:
@@ -99,11 +101,6 @@ class HierarchicalCollectives:
             self._leaders.broadcast_each([(block, host) for host, block in enumerate(blocks)])
         self._local.broadcast(whole, None, _LEADER, *self._options())
         return [pieces[rank] for rank in range(len(lengths))]
-
-    def _all_gather_numbers(self, *numbers: int) -> Array:
-        """A row for each rank."""
-        own = bytes_of(np.array(numbers, np.uint64))
-        return np.stack(self._all_gather(own, [len(own)] * self._everyone.size)).view(np.uint64)
 
     def _all_reduce(self, data: Array, op: ReduceOp, dtype: np.dtype[Any]) -> None:
         values = widen(data, dtype)
