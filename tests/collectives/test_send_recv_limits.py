@@ -18,7 +18,7 @@ from tests.collectives.scenarios import (
 )
 from tests.jobs import on_ranks
 
-INTAKE = 16 * 2**20  # what a stuck sender takes in from a rank that it does not wait for
+INTAKE = 16 * 2**20  # what a waiting rank takes in from a blocked sender that it does not wait for
 
 
 def _send_and_exit():
@@ -104,6 +104,40 @@ def test_an_interrupted_call_leaves_the_group_usable():
         2,
         an_interrupted_receive_takes_no_message,
         calls_interrupted_half_way_let_go_of_their_arrays,
+    )
+
+
+def blocked_sends_reach_ranks_that_wait_for_something_else(rank, size):
+    """Each odd rank sends to a rank that is waiting for the other odd rank."""
+    large, small = noise(3_000_000), noise(8)
+    for late in range(size):  # whichever rank closes the cycle
+        time.sleep(0.05 * (rank == late))
+        if rank % 2:
+            dist.send(large, (rank + 1) % size)
+            dist.send(small, rank - 1)
+        else:
+            assert_receives(small, rank + 1)
+            assert_receives(large, (rank - 1) % size)
+        dist.barrier()
+
+
+def a_blocked_send_reaches_a_rank_that_waits_in_a_collective(rank, size):
+    array = noise(3_000_000)
+    if rank == 0:
+        dist.send(array, 1)
+    dist.barrier()
+    if rank == 1:
+        assert_receives(array, 0)
+
+
+@on_every_transport
+def test_a_waiting_rank_takes_in_what_blocks_a_sender(transport):
+    check_on_ranks(
+        4,
+        blocked_sends_reach_ranks_that_wait_for_something_else,
+        a_blocked_send_reaches_a_rank_that_waits_in_a_collective,
+        transport=transport,
+        timeout=10,
     )
 
 

@@ -56,7 +56,7 @@ typedef struct {
     matcher matcher;
     channel channels[MAX_RANKS];
     rank_set sending, reading;
-    rank_set blocked_on, deadlocked; /* see `sends_stall` */
+    rank_set blocked_on, intake, deadlocked; /* see `sends_stall` */
     int last_source;
     list external_messages; /* those whose payload the caller is moving */
     uint64_t messages_started;

@@ -17,12 +17,12 @@ bool messages_advance(engine *e, waiter *w)
     bool moved = false;
     for (rank_set peers = e->sending; peers;)
         moved |= sends_advance(e, pop_rank(&peers), w);
-    if (e->matcher.posted_for_any || e->blocked_on) {
+    if (e->matcher.posted_for_any) {
         /* In rotation, or one busy sender would keep a receive from any source to itself. */
         for (int n = 1, last = e->last_source; n <= e->rings.size; n++)
             moved |= receives_advance(e, (last + n) % e->rings.size, w);
     } else {
-        for (rank_set sources = e->matcher.wanted | e->reading; sources;)
+        for (rank_set sources = e->matcher.wanted | e->reading | e->intake; sources;)
             moved |= receives_advance(e, pop_rank(&sources), w);
     }
     return moved;

@@ -21,7 +21,8 @@ static bool progress(engine *e, waiter *w)
     if (e->ended)
         return false;
     bool moved = collectives_advance(e, w);
-    if (e->rings.size && e->sending | e->reading | e->matcher.wanted | e->matcher.posted_for_any)
+    rank_set peers = e->sending | e->reading | e->intake | e->matcher.wanted;
+    if (e->rings.size && (peers || e->matcher.posted_for_any))
         moved |= messages_advance(e, w);
     if (moved)
         wake_sleepers(e);
@@ -155,8 +156,10 @@ static wait_result drive(engine *e, waiter *w)
     for (unsigned moves = 0;;) {
         if (has_work(e, w))
             return WAIT_HAS_WORK;
-        if (is_over(e, w))
+        if (is_over(e, w)) {
+            e->intake = 0;
             return WAIT_OVER;
+        }
         if (atomic_load_explicit(&e->contenders, memory_order_relaxed)) {
             make_way(e, w);
             if (is_over(e, w))

@@ -86,7 +86,7 @@ static bool is_wanted(const engine *e, int source)
 static bool may_take_in(const engine *e, int source)
 {
     size_t bytes = e->matcher.held_bytes[source] + e->channels[source].header.bytes;
-    return e->deadlocked & only(source) || (e->blocked_on && bytes <= INTAKE_BYTES);
+    return e->intake & only(source) && (e->deadlocked & only(source) || bytes <= INTAKE_BYTES);
 }
 
 /* Decides where the next message from the source goes. False if there is none to read now. */
@@ -94,7 +94,7 @@ static bool open_message(engine *e, int source)
 {
     channel *c = &e->channels[source];
     if (c->phase == BETWEEN_MESSAGES) {
-        if (!(is_wanted(e, source) || e->blocked_on) ||
+        if (!(is_wanted(e, source) || e->intake & only(source)) ||
             ring_unread(&e->rings, source, EAGER) < sizeof c->header)
             return false;
         ring_read(&e->rings, source, EAGER, &c->header, sizeof c->header);

@@ -63,8 +63,12 @@ static size_t write_payload(engine *e, message *m, waiter *w)
 
 static void set_blocked_on(engine *e, rank_set ranks)
 {
-    if (e->blocked_on != ranks)
-        atomic_store(&e->control.statuses[e->control.rank].blocked_on, e->blocked_on = ranks);
+    if (e->blocked_on == ranks)
+        return;
+    rank_set added = ranks & ~e->blocked_on;
+    atomic_store(&e->control.statuses[e->control.rank].blocked_on, e->blocked_on = ranks);
+    while (added)
+        doorbell_ring(doorbell_of(&e->control, pop_rank(&added)));
     if (!ranks)
         e->deadlocked = 0;
 }
@@ -128,19 +132,29 @@ static void drop_hopeless_orphans(engine *e)
     }
 }
 
-/* Called when nothing has moved for a while. A rank whose sends are stuck then takes in messages
- * that it has not asked for, which may be what its receivers are waiting to get rid of. It takes
- * INTAKE_BYTES from each source, and any amount from those that it waits for itself, directly or
- * through other stuck senders. Of the ranks in such a cycle, the last to get stuck sees all of it.
- */
+static rank_set blocked_on(const engine *e, int rank)
+{
+    return atomic_load(&e->control.statuses[rank].blocked_on);
+}
+
+/* Called when nothing has moved for a while, whatever the rank waits for. It then takes in messages
+ * that it has not asked for from the ranks whose sends to it are stuck, since they may be holding
+ * up what it awaits. It takes INTAKE_BYTES from each, and any amount from those that its own sends
+ * wait for, directly or through other stuck senders. Of the ranks in such a cycle, the last to get
+ * stuck sees all of it. */
 void sends_stall(engine *e)
 {
     if (e->sending)
         drop_hopeless_orphans(e);
     set_blocked_on(e, e->sending);
+    e->intake = 0;
+    for (int source = 0; source < e->rings.size; source++)
+        if (blocked_on(e, source) & only(e->control.rank))
+            e->intake |= only(source);
+
     rank_set reached = e->sending;
     for (rank_set unvisited = reached; unvisited;) {
-        rank_set further = atomic_load(&e->control.statuses[pop_rank(&unvisited)].blocked_on);
+        rank_set further = blocked_on(e, pop_rank(&unvisited));
         unvisited |= further & ~reached;
         reached |= further;
     }
