@@ -20,6 +20,7 @@ setup(
                 "-std=gnu11",
                 "-O3",
                 "-flto",
+                "-fno-plt",
                 "-Wall",
                 "-Wextra",
                 "-fvisibility=hidden",

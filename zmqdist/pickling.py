@@ -9,6 +9,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from shm._core import is_plain
 from zmqdist.closures import ClosurePickler
 from zmqdist.tensors import Array, as_array, bytes_of, contiguous, is_tensor
 from zmqdist.units import KIB
@@ -44,18 +45,17 @@ class Packer(ClosurePickler):
         super().__init__(types.SimpleNamespace(write=self._written.append), 5, keep_inside)
 
     def pack(self, value: object) -> Packed:
-        """One thread may use a packer again and again, which costs far less than making one."""
+        """If this raises, the packer holds a part of the value, and must not be used again."""
         try:
-            try:
-                pickle.Pickler.dump(self, value)
-            except RecursionError as error:
-                raise pickle.PicklingError("the object is nested too deeply to pickle") from error
-            return b"".join(self._written), self._buffers.copy()
-        finally:
-            self.memo = {}  # clear_memo() would keep, and wipe, a table of its largest size ever
-            self.globals_ref.clear()
-            self._written.clear()
-            self._buffers.clear()
+            pickle.Pickler.dump(self, value)
+        except RecursionError as error:
+            raise pickle.PicklingError("the object is nested too deeply to pickle") from error
+        packed = b"".join(self._written), self._buffers.copy()
+        self.memo = {}  # clear_memo() would keep, and wipe, a table of its largest size ever
+        self.globals_ref.clear()
+        self._written.clear()
+        self._buffers.clear()
+        return packed
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.dtype.hasobject:
@@ -66,6 +66,23 @@ class Packer(ClosurePickler):
         elif is_plain_tensor(value):
             return reduce_tensor(value)
         return super().reducer_override(value)
+
+
+_idle_packers: dict[bool, list[Packer]] = {False: [], True: []}
+
+
+def pack(value: object, same_program: bool) -> Packed:
+    """Pickle a value. Making a packer costs more than most values do, so packers are reused."""
+    if is_plain(value):
+        return pickle.dumps(value, 5), []
+    idle = _idle_packers[same_program]
+    try:
+        packer = idle.pop()
+    except IndexError:
+        packer = Packer(same_program)
+    packed = packer.pack(value)
+    idle.append(packer)
+    return packed
 
 
 def unpack(stream: bytes | memoryview, buffers: Sequence[Any] = ()) -> Any:

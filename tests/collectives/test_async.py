@@ -144,19 +144,21 @@ def a_callback_that_exits_does_not_stop_the_group(rank, size):
 
 
 def a_receives_callback_may_wait_for_the_next_receive(rank, size):
-    if rank == 0:
+    # Messages that are in the ring already complete both receives in one step.
+    for sent_first in (True, False):
         arrays = np.zeros((2, 4), np.uint8)
-        first, second = (dist.irecv(array, 1) for array in arrays)
-        chained = first.get_future().then(lambda _: second.wait(10))
+        for index in range(2 if rank == 1 and sent_first else 0):
+            dist.send(noise(4, index), 0)
         dist.barrier()
+        if rank == 0:
+            first, second = (dist.irecv(array, 1) for array in arrays)
+            chained = first.get_future().then(lambda _, second=second: second.wait(10))
         dist.barrier()
-        assert chained.wait()
-        assert_same(arrays, np.stack([noise(4, 0), noise(4, 1)]))
-        return
-    dist.barrier()
-    for index in range(2 if rank == 1 else 0):
-        dist.send(noise(4, index), 0)
-    dist.barrier()
+        for index in range(2 if rank == 1 and not sent_first else 0):
+            dist.send(noise(4, index), 0)
+        if rank == 0:
+            assert chained.wait()
+            assert_same(arrays, np.stack([noise(4, 0), noise(4, 1)]))
 
 
 def work_can_be_awaited(rank, size):

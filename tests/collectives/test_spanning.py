@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
+from tests.collectives.scenarios import eventually
 from zmqdist import ReduceOp
+from zmqdist.host.process import Process
 
 pytest.importorskip("torch")
 
@@ -138,6 +140,19 @@ def test_messages_and_mismatches_between_hosts_are_as_on_one_host():
                 dist.recv(np.zeros(1), peer, tag=4)
         else:
             dist.destroy_process_group(unused)
+
+    dist.spawn(work, nprocs=2)
+
+
+def test_a_send_that_no_host_listens_for_does_not_hold_up_the_exit():
+    def work(rank):
+        os.environ["ZMQDIST_HOST_ID"] = str(rank)
+        dist.init_process_group(timeout=60)
+        sender = Process.of(dist.broadcast_value(os.getpid()))
+        if rank == 0:
+            dist.isend(values(rank), 1)
+        else:
+            eventually(sender.is_dead)
 
     dist.spawn(work, nprocs=2)
 

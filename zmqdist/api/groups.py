@@ -86,7 +86,7 @@ def find(group: Group) -> ProcessGroup | None:
 
 def find_for(operation: str, group: Group, stacklevel: int = 3) -> ProcessGroup | None:
     """The same, with torch's warning for a call that does nothing on a non-member."""
-    found = find(group)
+    found = default.group if group is None and default.group else find(group)
     if found is None:
         problem = f"{operation} does nothing on a rank that is not in the group"
         warnings.warn(problem, stacklevel=stacklevel)

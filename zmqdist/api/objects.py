@@ -12,7 +12,7 @@ from typing import Any
 
 from zmqdist.api.groups import Group, find_for
 from zmqdist.errors import DistBackendError, MismatchError
-from zmqdist.pickling import Packer, unpack
+from zmqdist.pickling import pack, unpack
 from zmqdist.process_group import checks
 from zmqdist.process_group.group import ProcessGroup
 from zmqdist.process_group.object_exchange import NOTHING, all_gather, all_to_all, broadcast
@@ -117,13 +117,13 @@ def send_object_list(
     peer = checks.group_rank(found._global_ranks, "dst", dst, group_dst)
     error = None
     try:
-        stream, buffers = Packer(found._job.same_program).pack(list(object_list))
+        stream, buffers = pack(list(object_list), found._job.same_program)
     except Exception as cause:
         me = found._global_ranks[found._rank]
         error = DistBackendError(
             f"send_object_list: rank {me} could not pickle its objects ({cause!r})"
         )
-        stream, buffers = Packer(False).pack(error)
+        stream, buffers = pack(error, same_program=False)
         error.__cause__ = cause
     # A tag of their own keeps these buffers apart from those that another thread is sending.
     own_tag = -2 - int.from_bytes(os.urandom(7), "little")
@@ -168,13 +168,19 @@ def _root(
     group: ProcessGroup, what: str, rank: int | None, group_rank: int | None
 ) -> tuple[int, bool]:
     """The root's group rank, and whether it is this rank."""
+    ranks = group._global_ranks
     rank = 0 if rank is None and group_rank is None else rank
-    root = checks.group_rank(group._global_ranks, what, rank, group_rank)
+    if group_rank is None and type(rank) is int and rank in ranks:
+        root = ranks.index(rank)
+    else:
+        root = checks.group_rank(ranks, what, rank, group_rank)
     return root, root == group._rank
 
 
 def _check_list(value: object, what: str, least: int) -> None:
-    if value is not None and not isinstance(value, list):
+    if isinstance(value, list):
+        if len(value) >= least:
+            return
+    elif value is not None:
         raise TypeError(f"{what} must be a list, not {type(value).__name__}")
-    if value is None or len(value) < least:
-        raise ValueError(f"{what} must be a list of at least {least} entries, not {value!r}")
+    raise ValueError(f"{what} must be a list of at least {least} entries, not {value!r}")

@@ -79,10 +79,10 @@ def run(packed: bytes) -> bytes:
         return pickle.dumps((pickle.dumps(result if with_result else None), []))
 
     from zmqdist.api.groups import init_process_group
-    from zmqdist.pickling import Packer
+    from zmqdist.pickling import pack
 
     init_process_group()
-    stream, buffers = Packer(same_program=True).pack(function(*args, **kwargs))
+    stream, buffers = pack(function(*args, **kwargs), same_program=True)
     return pickle.dumps((stream, [bytearray(buffer) for buffer in buffers]), 5)
 
 

@@ -33,6 +33,8 @@ class Communicator:
 
     def __init__(self, detector: FailureDetector, sizes: Sizes, trace: Trace | None) -> None:
         self.detector, self.sizes = detector, sizes
+        self.first_round_limit = 0 if sizes.zmq_below else sizes.mailbox
+        """The longest pickle that travels in a call's first round. With a threshold none does."""
         self._trace = trace
         self._thread: threading.Thread | None = None
         self._pid = os.getpid()
@@ -66,6 +68,10 @@ class Communicator:
     def disown(self) -> None:
         self.detector.disown()
 
+    def _serve(self) -> None:
+        self._thread = threading.current_thread()
+        self.engine.serve()
+
     def _close_transports(self, flush: bool) -> None:
         raise NotImplementedError
 
@@ -87,9 +93,7 @@ class Communicator:
         raise self.detector.timeout(details(request), seconds)
 
     def start_thread(self) -> None:
-        thread = threading.Thread(target=self.engine.serve, name="zmqdist-progress", daemon=True)
-        thread.start()
-        self._thread = thread
+        threading.Thread(target=self._serve, name="zmqdist-progress", daemon=True).start()
 
     def trace(self, request: Request, error: BaseException | None) -> None:
         assert self._trace

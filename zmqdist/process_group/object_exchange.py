@@ -11,14 +11,13 @@ import functools
 import marshal
 import struct
 from collections.abc import Callable, Sequence
-from pickle import dumps, loads
+from pickle import loads
 from typing import Any
 
 import numpy as np
 
-from shm._core import is_plain
 from zmqdist.errors import DistBackendError
-from zmqdist.pickling import Packed, Packer, unpack
+from zmqdist.pickling import Packed, pack, unpack
 from zmqdist.process_group.group import ProcessGroup
 from zmqdist.tensors import Array
 
@@ -39,12 +38,15 @@ def broadcast(group: ProcessGroup, operation: str, value: Any, root: int, keep_o
     """The root's value. The root itself gets a copy only with `keep_own`."""
     is_root = root == group._rank
     received = _publish(group, operation, value if is_root else NOTHING, keep_own)[root]
-    return NOTHING if is_root and not keep_own else _unpack(received)
+    if is_root and not keep_own:
+        return NOTHING
+    return loads(received) if isinstance(received, bytes) else unpack(*received)
 
 
 def all_gather(group: ProcessGroup, operation: str, value: Any) -> list[Any]:
     """Every rank's value."""
-    return list(map(_unpack, _publish(group, operation, value, True)))
+    received = _publish(group, operation, value, True)
+    return [loads(each) if isinstance(each, bytes) else unpack(*each) for each in received]
 
 
 def all_to_all(group: ProcessGroup, operation: str, values: Sequence[Any]) -> list[Any]:
@@ -52,8 +54,9 @@ def all_to_all(group: ProcessGroup, operation: str, values: Sequence[Any]) -> li
     parts: list[list[Array]] = []
     error = None
     try:
-        packed = [_pack(group, value) for value in values]
-        small = all(_is_small(group, each) for each in packed)
+        same_program, limit = group._job.same_program, group._communicator.first_round_limit
+        packed = [(_NONE, []) if v is NOTHING else pack(v, same_program) for v in values]
+        small = all(s is _NONE or (not buffers and len(s) <= limit) for s, buffers in packed)
         head = _STREAMS + marshal.dumps([stream for stream, _ in packed]) if small else b""
         if not small or len(head) > group._communicator.sizes.mailbox:
             parts = [_parts(each) for each in packed]
@@ -68,19 +71,22 @@ def all_to_all(group: ProcessGroup, operation: str, values: Sequence[Any]) -> li
 
 def _publish(group: ProcessGroup, operation: str, value: Any, keep_own: bool) -> list[_Received]:
     """Send `value` to every rank; return what each sent."""
+    communicator, head, more = group._communicator, _NONE, False
     own: list[Array] = []
     error = None
-    try:
-        packed = _pack(group, value)
-        head, more = packed[0], not _is_small(group, packed)
-        if more:
-            own = _parts(packed)
-            head = _SIZES + _sizes(own)
-    except Exception as raised:
-        head, more, error = _failure(raised), True, raised
+    if value is not NOTHING:
+        try:
+            head, buffers = packed = pack(value, group._job.same_program)
+            if buffers or len(head) > communicator.first_round_limit:
+                own = _parts(packed)
+                head, more = _SIZES + _sizes(own), True
+        except Exception as raised:
+            head, more, error = _failure(raised), True, raised
 
-    rest = functools.partial(_publish_rest, group, operation, own, keep_own, error)
-    received: list[_Received] = group._communicator.all_gather_bytes(operation, head, more, rest)
+    def rest(heads: list[bytes]) -> list[_Received] | Exception:
+        return _publish_rest(group, operation, own, keep_own, error, heads)
+
+    received: list[_Received] = communicator.all_gather_bytes(operation, head, more, rest)
     return received
 
 
@@ -139,24 +145,10 @@ def _own_stream(group: ProcessGroup, head: bytes) -> bytes:
     return marshal.loads(head[1:])[group._rank] if head[:1] == _STREAMS else _NONE
 
 
-def _pack(group: ProcessGroup, value: Any) -> Packed:
-    if value is NOTHING:
-        return _NONE, []
-    if is_plain(value):
-        return dumps(value, 5), []
-    return Packer(group._job.same_program).pack(value)
-
-
 def _unpack(received: _Received) -> Any:
     if isinstance(received, tuple):
         return unpack(*received)
     return NOTHING if received == _NONE else loads(received)
-
-
-def _is_small(group: ProcessGroup, packed: Packed) -> bool:
-    """Whether it can travel in the first round. With a threshold, ZeroMQ carries every payload."""
-    sizes, (stream, buffers) = group._communicator.sizes, packed
-    return stream is _NONE or (not buffers and len(stream) <= sizes.mailbox and not sizes.zmq_below)
 
 
 def _failure(error: Exception) -> bytes:

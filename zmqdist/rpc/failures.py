@@ -5,7 +5,7 @@ import pickle
 import traceback
 from typing import Any, NamedTuple
 
-from zmqdist.pickling import Packer, unpack
+from zmqdist.pickling import pack, unpack
 
 _OURS = ("zmqdist.rpc.", "zmqdist.futures")
 _ON = "\n\nOn worker "
@@ -37,7 +37,7 @@ def describe(error: BaseException, worker: str, same_program: bool) -> Failure:
         kind = type(error)
         for form in (error, (kind, error.args, vars(error)), (kind, (_message(error),), {})):
             with contextlib.suppress(Exception):
-                stream, buffers = Packer(same_program).pack(form)
+                stream, buffers = pack(form, same_program)
                 forms.append(pickle.dumps((stream, [bytearray(buffer) for buffer in buffers])))
     only_passed_on = frames is None and _ON in _message(error)
     origin = "" if only_passed_on else f"\n\nOn {worker}:\n{text.rstrip()}"

@@ -124,11 +124,10 @@ def pack(
     except IndexError:
         packer = _RpcPacker(to)
     packer.scope = scope
-    try:
-        return *packer.pack(value), packer.rrefs
-    finally:
-        packer.scope, packer.rrefs = None, []
-        to.packers.append(packer)
+    packed = *packer.pack(value), packer.rrefs
+    packer.scope, packer.rrefs = None, []
+    to.packers.append(packer)
+    return packed
 
 
 def frames_of(head: Head, stream: bytes, buffers: list[memoryview], to: Peer) -> list[Any]:

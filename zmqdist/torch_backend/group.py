@@ -17,14 +17,14 @@ from zmqdist.process_group.group import ProcessGroup
 from zmqdist.process_group.options import settle
 from zmqdist.store.foreign import adapt
 from zmqdist.store.rendezvous import Place
-from zmqdist.torch_backend.work import TorchWork
+from zmqdist.torch_backend.work import TorchWork, as_torch_work
 from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
 
 Tensor = torch.Tensor
 Tensors = list[torch.Tensor]
 
 _Base: Any = torch.distributed.ProcessGroup  # its stubs and its real methods differ too much
-_LAST_OP = int(max(ReduceOp))
+_TORCH_SUM, _SUM, _LAST_OP = torch.distributed.ReduceOp.SUM, ReduceOp.SUM, max(ReduceOp)
 _NO_TIMEOUT = timedelta(0)  # torch passes -1 ms when none was given
 
 
@@ -73,7 +73,7 @@ class Adapter(_Base):  # type: ignore[misc]
         self.ours._closer()
 
     def barrier(self, opts: Any = None) -> TorchWork:
-        return TorchWork(self._engine.barrier(*_manner(opts)), [])
+        return as_torch_work(self._engine.barrier(*_manner(opts)), [])
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -83,35 +83,41 @@ class Adapter(_Base):  # type: ignore[misc]
     def broadcast(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
         work = self._engine.broadcast(tensor, None, _root(opts), *_manner(opts))
-        return TorchWork(work, [tensor])
+        return as_torch_work(work, [tensor])
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
         if tensor.is_sparse:
             return self.allreduce_coalesced([tensor], opts)
-        return TorchWork(self._engine.all_reduce(tensor, _op(opts), *_manner(opts)), [tensor])
+        asynchronous, timeout = _manner(opts)
+        work = self._engine.all_reduce(tensor, _op(opts), asynchronous, timeout)
+        return as_torch_work(work, [tensor])
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
         work = self._engine.reduce(tensor, _op(opts), None, _root(opts), *_manner(opts))
-        return TorchWork(work, [tensor])
+        return as_torch_work(work, [tensor])
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         gathered = _only(outputs)
-        return TorchWork(self._engine.all_gather(gathered, _only(inputs), *_manner(opts)), gathered)
+        return as_torch_work(
+            self._engine.all_gather(gathered, _only(inputs), *_manner(opts)), gathered
+        )
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        return TorchWork(self._engine.all_gather_single(output, input, *_manner(opts)), [output])
+        return as_torch_work(
+            self._engine.all_gather_single(output, input, *_manner(opts)), [output]
+        )
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         gathered = _only(outputs) if outputs else []
         work = self._engine.gather(gathered, _only(inputs), None, _root(opts), *_manner(opts))
-        return TorchWork(work, gathered)
+        return as_torch_work(work, gathered)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> TorchWork:
         pieces = _only(inputs) if inputs else None
         work = self._engine.scatter(_only(outputs), pieces, None, _root(opts), *_manner(opts))
-        return TorchWork(work, outputs)
+        return as_torch_work(work, outputs)
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
@@ -121,10 +127,10 @@ class Adapter(_Base):  # type: ignore[misc]
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
         work = self._engine.reduce_scatter_single(output, input, _op(opts), *_manner(opts))
-        return TorchWork(work, [output])
+        return as_torch_work(work, [output])
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
-        return TorchWork(self._engine.all_to_all(outputs, inputs, *_manner(opts)), outputs)
+        return as_torch_work(self._engine.all_to_all(outputs, inputs, *_manner(opts)), outputs)
 
     def all_to_all_single(
         self,
@@ -137,13 +143,13 @@ class Adapter(_Base):  # type: ignore[misc]
         work = self._engine.all_to_all_single(
             output, input, output_splits, input_splits, *_manner(opts)
         )
-        return TorchWork(work, [output])
+        return as_torch_work(work, [output])
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> TorchWork:
-        return TorchWork(self._engine.isend(_only(tensors), None, dst, tag), tensors)
+        return as_torch_work(self._engine.isend(_only(tensors), None, dst, tag), tensors)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int) -> TorchWork:
-        return TorchWork(self._engine.irecv(_only(tensors), None, src, tag), tensors)
+        return as_torch_work(self._engine.irecv(_only(tensors), None, src, tag), tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> TorchWork:
         return self.recv(tensors, None, tag)
@@ -164,7 +170,7 @@ class Adapter(_Base):  # type: ignore[misc]
                 return error
             return None
 
-        return TorchWork(self._engine.run_task("all_reduce", task, *_manner(opts)), tensors)
+        return as_torch_work(self._engine.run_task("all_reduce", task, *_manner(opts)), tensors)
 
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
@@ -196,7 +202,7 @@ class Adapter(_Base):  # type: ignore[misc]
     ) -> TorchWork:
         rest = (*op, *_manner(opts))
         works = [call(*each, *rest) for each in list(arrays)]
-        return TorchWork(works.pop() if works else None, results, [w for w in works if w])
+        return as_torch_work(works.pop() if works else None, results, [w for w in works if w])
 
     # Older names, which parts of torch still call.
     _allgather_base = all_gather_single
@@ -228,13 +234,15 @@ def _root(opts: Any) -> int:
 
 
 def _op(opts: Any) -> Any:
-    """torch numbers its operations as we do, and a number is the quickest form to check."""
+    """Comparing with the usual operation takes a third of the time that reading it out does."""
     try:
-        op = opts.reduceOp.op
+        op = opts.reduceOp
     except AttributeError:
         return ReduceOp.SUM if opts is None else opts
-    number = int(op)
-    return number if number <= _LAST_OP else op
+    if op == _TORCH_SUM:
+        return _SUM
+    number = op.op.value  # torch numbers its operations as we do
+    return number if number <= _LAST_OP else op.op
 
 
 def _sum(tensor: Tensor, group: ProcessGroup) -> None:

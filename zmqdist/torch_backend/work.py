@@ -78,3 +78,13 @@ class TorchWork(torch.distributed.Work):
             engine: Any = torch.autograd.Variable._execution_engine
             engine.queue_callback(self.wait)
         return checked
+
+
+_DONE = TorchWork(None, [])
+
+
+def as_torch_work(
+    work: Work | None, results: list[torch.Tensor], earlier: Sequence[Work] = ()
+) -> TorchWork:
+    """A blocking call has no `work`. torch only waits for what it returns, so one object serves."""
+    return _DONE if work is None else TorchWork(work, results, earlier)

@@ -249,7 +249,11 @@ plan_status plan_step(plan *p, control *c, const tuning *t)
         break;
     case AGREEING:
         p->phase = MOVING;
-        return headers_agree(p, c) ? PLAN_CONTINUES : PLAN_MISMATCHED;
+        if (!headers_agree(p, c))
+            return PLAN_MISMATCHED;
+        if (p->largest > c->mailbox_bytes) /* the caller may want to prepare for a long copy */
+            return PLAN_CONTINUES;
+        __attribute__((fallthrough));
     case MOVING:
         return p->of_strings ? collect_strings(p, c)
                : p->sliced   ? step_in_slices(p, c)

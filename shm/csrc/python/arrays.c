@@ -47,11 +47,14 @@ bool view_ndarray(PyObject *object, access_mode mode, array_view *view)
     if (!PyArray_CheckExact(object) || PyDataType_REFCHK(PyArray_DESCR(array)) ||
         (mode & WRITE && !PyArray_ISWRITEABLE(array)))
         return false;
-    *view = (array_view){
-        .layout = {PyArray_DATA(array), PyArray_NDIM(array), PyArray_DIMS(array),
-                   PyArray_STRIDES(array), 1, .item_bytes = PyArray_ITEMSIZE(array)},
-        .contiguous = PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY_RO),
-    };
+    view->layout = (array_layout){PyArray_DATA(array),
+                                  PyArray_NDIM(array),
+                                  PyArray_DIMS(array),
+                                  PyArray_STRIDES(array),
+                                  1,
+                                  .item_bytes = PyArray_ITEMSIZE(array)};
+    view->contiguous = PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY_RO);
+    view->dtype_info = NULL;
     int number = PyArray_TYPE(array);
     if (number < 0 || number > NPY_HALF || !native_elements[number] || !PyArray_ISNOTSWAPPED(array))
         return describe_other_dtype(PyArray_DESCR(array), view);

@@ -103,6 +103,19 @@ COLLECTIVES(DEFINE)
 
 /* ---- On short byte strings of any length, in one round ---- */
 
+/* Python's own hash of a string differs between processes. */
+static uint64_t hash_text(const char *text, size_t length)
+{
+    uint64_t hash = length, word;
+    for (; length >= sizeof word; text += sizeof word, length -= sizeof word) {
+        memcpy(&word, text, sizeof word);
+        hash = mix(hash, word);
+    }
+    while (length--)
+        hash = mix(hash, (unsigned char)*text++);
+    return hash;
+}
+
 static Request *new_strings(Engine *self, PyObject *operation, PyObject *string)
 {
     size_t most = self->core.control.mailbox_bytes;
@@ -131,13 +144,13 @@ PyObject *call_all_gather_bytes(Engine *self, PyObject *const *args, Py_ssize_t 
 {
     if (!takes_arguments("all_gather_bytes", given, 4, 4))
         return NULL;
-    const char *operation = PyUnicode_AsUTF8(args[0]);
+    Py_ssize_t length;
+    const char *operation = PyUnicode_AsUTF8AndSize(args[0], &length);
     Request *r = operation ? new_strings(self, args[0], args[1]) : NULL;
     if (!r)
         return NULL;
     plan *p = &r->request.plan;
-    while (*operation)
-        p->signature = mix(p->signature, (unsigned char)*operation++);
+    p->signature = hash_text(operation, length);
     p->continues = args[2] == Py_True;
     r->task = Py_NewRef(args[3]);
     return gather_strings(r);

@@ -11,8 +11,8 @@ static Request *allocate(Engine *e, bool asynchronous)
     Request *r = spare ? (Request *)PyObject_Init((PyObject *)spare, &request_type)
                        : PyObject_GC_New(Request, &request_type);
     spare = NULL;
-    if (r)
-        memset(&r->request, 0, sizeof *r - offsetof(Request, request));
+    if (r) /* with a constant size gcc would use `rep stos`, which is slow to start */
+        memset(&r->request, 0, request_type.tp_basicsize - offsetof(Request, request));
     return r;
 }
 

@@ -33,11 +33,13 @@ static unsigned long this_thread(void) { return (unsigned long)pthread_self(); }
 static python_waiter waiter_for(const Engine *e, Request *awaited)
 {
     bool serves = e->server && e->server == this_thread();
-    return (python_waiter){.base = {.unblock = release_gil,
-                                    .awaited = awaited ? &awaited->request : NULL,
-                                    .takes_suspended = serves,
-                                    .takes_callbacks = serves,
-                                    .check_after_ns = FIRST_CHECK_NS}};
+    static const python_waiter fresh = {
+        .base = {.unblock = release_gil, .check_after_ns = FIRST_CHECK_NS}};
+    python_waiter w;
+    memcpy(&w, &fresh, sizeof w); /* quicker than the `rep stos` that gcc would clear it with */
+    w.base.awaited = awaited ? &awaited->request : NULL;
+    w.base.takes_suspended = w.base.takes_callbacks = serves;
+    return w;
 }
 
 bool refuse_if_forked(Engine *e)

@@ -107,12 +107,10 @@ bool view_tensor(PyObject *tensor, array_view *view)
     }
     char *data = (char *)t.data + t.byte_offset;
     size_t bytes = t.type_bits / 8;
-    *view = (array_view){
-        .layout = {data, t.ndim, t.shape, t.strides, bytes, .item_bytes = bytes},
-        .contiguous = is_contiguous(&t) && (uintptr_t)data % bytes == 0,
-        .element = element_of(&t),
-        .dtype = element_of(&t),
-    };
+    view->layout = (array_layout){data, t.ndim, t.shape, t.strides, bytes, .item_bytes = bytes};
+    view->contiguous = is_contiguous(&t) && ((uintptr_t)data & (bytes - 1)) == 0;
+    view->dtype = view->element = element_of(&t);
+    view->dtype_info = NULL;
     return true;
 }
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from zmqdist.tensors import Array, bytes_of
 from zmqdist.transports.gloo.connection import Connection, GlooError
 
 _HEADER = np.dtype([("tag", "<i8"), ("dtype", "<u8"), ("item_size", "<u8"), ("size", "<u8")])
+_Sends = SimpleQueue[tuple[Request, Array, Array] | None]
+"""Each request with its header and payload, and None once the connection has closed."""
 
 
 class GlooMessages:
@@ -31,18 +33,14 @@ class GlooMessages:
         self._connection, self._engine, self._on_disconnect = connection, engine, on_disconnect
         self._lock = threading.RLock()
         self._listeners: dict[int, threading.Thread] = {}
-        self._senders: dict[int, ThreadPoolExecutor] = {}
+        self._senders: dict[int, tuple[threading.Thread, _Sends]] = {}
 
     def listen(self) -> None:
         """Start the listeners, unless they are running. A group without messages has none."""
         with self._lock:
             for peer in range(self._connection.size):
                 if peer != self._connection.rank and peer not in self._listeners:
-                    listener = threading.Thread(
-                        target=self._take_in, args=(peer,), name="zmqdist-gloo", daemon=True
-                    )
-                    listener.start()
-                    self._listeners[peer] = listener
+                    self._listeners[peer] = _start(self._take_in, peer)
 
     def send(self, request: Request, send: Message, payload: Array) -> None:
         assert send.peer is not None
@@ -53,19 +51,26 @@ class GlooMessages:
         header = np.array([(send.tag, send.dtype, send.item_size, send.size)], _HEADER)
         with self._lock:
             if send.peer not in self._senders:
-                self._senders[send.peer] = ThreadPoolExecutor(1, "zmqdist-gloo")
+                sends: _Sends = SimpleQueue()
+                self._senders[send.peer] = _start(self._send_all, send.peer, sends), sends
             # From a copy, because gloo cannot be made to let go of it if the send is aborted.
-            self._senders[send.peer].submit(self._send, request, send.peer, header, payload.copy())
+            self._senders[send.peer][1].put((request, header, payload.copy()))
 
     def join(self) -> None:
         """After the connection has closed."""
-        for sender in self._senders.values():
-            sender.shutdown()
+        for sender, sends in self._senders.values():
+            sends.put(None)
+            sender.join()
         for listener in self._listeners.values():
             if listener is not threading.current_thread():
                 listener.join()
 
-    def _send(self, request: Request, peer: int, header: Array, payload: Array) -> None:
+    def _send_all(self, peer: int, sends: _Sends) -> None:
+        while send := sends.get():
+            self._send(peer, *send)
+            del send  # an idle thread must not hold the arrays
+
+    def _send(self, peer: int, request: Request, header: Array, payload: Array) -> None:
         with contextlib.suppress(GlooError):  # the peer's listener reports that
             self._connection.send(bytes_of(header), peer)
             if len(payload):
@@ -85,3 +90,10 @@ class GlooMessages:
                     self._engine.inject(peer, tag, dtype, item_size, payload)
         finally:
             self._on_disconnect(peer)
+
+
+def _start(function: Callable[..., None], *arguments: object) -> threading.Thread:
+    """As a daemon, or a peer that never listens would keep this process from exiting."""
+    thread = threading.Thread(target=function, args=arguments, name="zmqdist-gloo", daemon=True)
+    thread.start()
+    return thread
