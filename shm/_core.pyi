@@ -81,6 +81,8 @@ class Engine(Generic[_W]):
         `inject` for each message that comes.
     refuse_to_wait(request, seconds)
         Raise, because the timeout of a `wait` has run out.
+    hang_up()
+        Called by an `external` engine that an interrupted call has ended, to tell the other ranks.
     start_thread()
         Start a thread that calls `serve`.
     trace(request, error)

@@ -14,6 +14,8 @@ class _Details:
     has_begun: bool
     """A collective begins when it reaches the head of the queue."""
     is_done: bool
+    is_suspended: bool
+    """Its next step needs Python, and no thread has begun that step."""
     size: int
     """The payload's bytes. A collective has them once it has succeeded."""
     started_ns: int

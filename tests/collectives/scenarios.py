@@ -1,5 +1,7 @@
 """Several checks in one launch, and the data that they send."""
 
+import os
+import signal
 import time
 
 import numpy as np
@@ -37,6 +39,21 @@ def assert_receives(expected, src, tag=0, group=None):
     array = np.zeros_like(expected)
     assert dist.recv(array, src, group, tag) == src
     assert_same(array, expected)
+
+
+def interrupt(call, *arguments, group=None):
+    """Make the call, and press Ctrl-C once it is waiting."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    communicator = (group or dist.group.WORLD)._communicator
+
+    def interrupt_once(awaited, waited):  # in place of the check between two sleeps
+        del communicator.check
+        os.kill(os.getpid(), signal.SIGALRM)
+        return 0.0
+
+    communicator.check = interrupt_once
+    with pytest.raises(KeyboardInterrupt):
+        call(*arguments, group=group)
 
 
 def eventually(condition, seconds=20):

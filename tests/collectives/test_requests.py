@@ -17,6 +17,7 @@ from tests.collectives.scenarios import (
     assert_same,
     check_on_ranks,
     eventually,
+    interrupt,
     noise,
     on_every_transport,
 )
@@ -43,9 +44,9 @@ def test_an_interrupted_call_that_was_queued_never_touches_its_array():
     def check(rank, size):
         group, first, second = dist.new_group(), np.ones(3), np.ones(3)
         if rank == 0:
+            group._communicator.start_thread = lambda: None  # or that might get the interrupt
             dist.all_reduce(first, group=group, async_op=True)
-            with pytest.raises(KeyboardInterrupt), alarms(signal.default_int_handler, 0.05):
-                dist.all_reduce(second, group=group)
+            interrupt(dist.all_reduce, second, group=group)
             second[:] = 100
         dist.barrier()
         if rank == 1:
@@ -56,35 +57,6 @@ def test_an_interrupted_call_that_was_queued_never_touches_its_array():
         assert second.tolist() == [[100, 1][rank]] * 3
 
     check_on_ranks(2, check)
-
-
-@on_every_transport
-def test_a_callback_may_wait_for_later_work_and_then_start_more(transport):
-    def check(rank, size):
-        side, arrays = dist.new_group(), [np.full(3000, rank + n) for n in range(4)]
-
-        def wait_and_go_on(_):
-            started.wait()
-            assert later.get_future().then(lambda done: done.value()[0][0]).wait() == 3
-            dist.all_reduce(arrays[2])
-
-        started = threading.Event()
-        if rank == 1:
-            dist.barrier(side)  # so that rank 0's first call is pending when it gets its callback
-        first = dist.all_reduce(arrays[0], async_op=True)
-        if rank == 0:
-            chained = first.get_future().then(wait_and_go_on)
-        later = dist.all_reduce(arrays[1], async_op=True)
-        started.set()
-        if rank == 0:
-            dist.barrier(side)
-        else:
-            chained = first.get_future().then(wait_and_go_on)
-        chained.wait()
-        dist.all_reduce(arrays[3])
-        assert [array[-1] for array in arrays] == [1, 3, 5, 7]
-
-    check_on_ranks(2, check, transport=transport)
 
 
 def test_a_calls_own_timeout_counts_from_the_call_although_it_is_queued():
@@ -111,29 +83,19 @@ def test_awaiting_a_receive_times_out_as_waiting_does():
     check_on_ranks(2, check)
 
 
-def test_a_callback_that_never_returns_times_out_the_calls_behind_it():
-    def check(rank, size):
-        group, released = impatient_group(30 if rank else 0.3), threading.Event()
-        if rank == 0:
-            dist.barrier(group, async_op=True).get_future().then(lambda _: released.wait())
-        dist.barrier()
-        with pytest.raises(dist.DistBackendError, match=["a callback of", "rank 0 .* left"][rank]):
-            dist.barrier(group)
-            dist.barrier(group)
-        released.set()
-
-    check_on_ranks(2, check)
-
-
 @on_every_transport
 def test_a_signal_handler_may_send_in_the_middle_of_a_send(transport):
     def check(rank, size):
         sent, small, send = [], noise(16), dist.send  # loaded before the first alarm
+        busy = threading.Lock()
 
         def send_another(*_):
+            if not busy.acquire(blocking=False):  # a full ring would nest these without limit
+                return
             with contextlib.suppress(dist.DistBackendError):  # ZeroMQ may refuse
                 send(small, 1, tag=1)
                 sent.append(1)
+            busy.release()
 
         if rank == 0:
             with alarms(send_another, 0.002, repeat=True):
@@ -311,3 +273,41 @@ def test_small_objects_take_one_round():
         return dist.transport_stats()["mailbox"]["calls"] - before
 
     assert on_ranks(2, rank) == [4, 4]
+
+
+def test_a_receive_posted_during_a_check_gets_what_a_departed_rank_sent():
+    def rank():
+        if dist.get_rank() == 1:
+            dist.send(np.array([7]), 0)
+            return
+        engine, detector = dist.group.WORLD._engine, dist.group.WORLD._communicator.detector
+        eventually(detector.gone)
+        array, works = np.array([0]), []
+
+        def post_after_the_poll(gone):  # as another thread might
+            del detector._check_collectives
+            works.append(engine.irecv(array, 1, None, 0))
+            return 1.0
+
+        dist.group.WORLD._communicator.start_thread = lambda: None
+        detector._check_collectives = post_after_the_poll
+        detector.check(None, 0)
+        assert works[0].wait()
+        assert array[0] == 7
+
+    on_ranks(2, rank)
+
+
+def test_an_interrupt_while_a_group_closes_still_tells_the_others():
+    def check(rank, size):
+        group = dist.new_group()
+        if rank == 0:
+            group._communicator.start_thread = lambda: None
+            dist.barrier(group, async_op=True)
+            interrupt(lambda group: group._closer(), group=group)
+        dist.barrier()
+        if rank == 1:
+            with pytest.raises(dist.PeerFailedError, match="rank 0"):
+                dist.recv(np.ones(1), 0, group)
+
+    check_on_ranks(2, check)

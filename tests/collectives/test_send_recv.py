@@ -97,11 +97,11 @@ def both_ranks_may_send_first(rank, size):
 
 
 def a_sender_gets_only_so_far_ahead(rank, size):
-    array = noise(ZMQ_CHUNK // 4)
+    array, side = noise(ZMQ_CHUNK // 4), dist.new_group()
     if rank == 0:
         works = [dist.isend(array, 1) for _ in range(20)]
         assert not works[-1].is_completed()
-    dist.barrier()
+    dist.barrier(side)  # a wait on the same group would take the messages in
     for index in range(20):
         works[index].wait() if rank == 0 else assert_receives(array, 0)
 
@@ -196,12 +196,12 @@ def a_receive_from_anybody_names_the_sender(rank, size):
 
 
 def a_receive_from_anybody_takes_the_senders_in_turn(rank, size):
-    array = np.zeros(1)
+    array, group = np.zeros(1), dist.new_group()
     for _ in range(2 if rank else 0):
-        dist.send(array, 0)
+        dist.send(array, 0, group)
     dist.barrier()
     if rank == 0:
-        senders = [dist.recv(array) for _ in range(6)]
+        senders = [dist.recv(array, group=group) for _ in range(6)]
         assert sorted(senders[:3]) == sorted(senders[3:]) == [1, 2, 3]
 
 

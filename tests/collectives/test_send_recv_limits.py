@@ -1,8 +1,6 @@
 """Sends and receives that meet an exit, an interrupt, a slow rank or a timeout."""
 
-import os
 import resource
-import signal
 import time
 
 import numpy as np
@@ -13,6 +11,7 @@ from tests.collectives.scenarios import (
     assert_receives,
     check_on_ranks,
     eventually,
+    interrupt,
     noise,
     on_every_transport,
 )
@@ -58,24 +57,10 @@ def test_a_payload_that_zeromq_delivers_after_its_sender_has_left_is_awaited():
     assert on_ranks(2, _leave_a_payload_in_zeromq, transport="zmq") == [None, None]
 
 
-def _interrupt(call, *arguments):
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    communicator = dist.group.WORLD._communicator
-
-    def interrupt_once(awaited, waited):  # in place of the check between two sleeps
-        del communicator.check
-        os.kill(os.getpid(), signal.SIGALRM)
-        return 0.0
-
-    communicator.check = interrupt_once
-    with pytest.raises(KeyboardInterrupt):
-        call(*arguments)
-
-
 def an_interrupted_receive_takes_no_message(rank, size):
     array = np.zeros(9, np.uint8)
     if rank == 1:
-        _interrupt(dist.recv, array, 0)
+        interrupt(dist.recv, array, 0)
     dist.barrier()
     dist.send(noise(9), 1) if rank == 0 else assert_receives(noise(9), 0)
     assert not array.any()
@@ -86,13 +71,13 @@ def calls_interrupted_half_way_let_go_of_their_arrays(rank, size):
     if rank == 0:
         # With no background thread, the rest moves only once this rank waits on the group again.
         dist.group.WORLD._communicator.start_thread = lambda: None
-        _interrupt(dist.send, array, 1)
+        interrupt(dist.send, array, 1)
         array[:] = 0
         dist.barrier(side)
         dist.barrier(side)
     else:
         dist.barrier(side)
-        _interrupt(dist.recv, array, 0)
+        interrupt(dist.recv, array, 0)
         array[:] = 0
         dist.barrier(side)
         assert_receives(noise(5_000_000), 0)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.collectives.scenarios import eventually
+from tests.collectives.scenarios import eventually, interrupt
 from zmqdist import ReduceOp
 from zmqdist.host.process import Process
 
@@ -128,6 +128,13 @@ def test_messages_and_mismatches_between_hosts_are_as_on_one_host():
             dist.recv(np.zeros(2_000_000, "int32"), peer, tag=2)
         with pytest.raises(dist.DistTimeoutError, match=f"tag 1 from rank {peer} is waiting"):
             dist.irecv(np.zeros(1), peer, tag=3).wait(0.1)
+
+        interrupted = dist.new_group()
+        if rank == 0:
+            interrupt(dist.send, np.ones(1), peer, group=interrupted)
+        else:
+            with pytest.raises(dist.DistBackendError, match="[Cc]onnection"):
+                dist.barrier(interrupted)
 
         if rank == 0:
             with pytest.raises(dist.DistBackendError, match="barrier"):

@@ -63,9 +63,10 @@ def ending_by_exception() -> bool:
 @atexit.register
 def close_all() -> None:
     _exiting.add(os.getpid())
-    with contextlib.ExitStack() as stack:  # one that fails does not keep the rest open
-        for closer in sorted(_open.copy(), key=lambda closer: closer.stage)[::-1]:
-            stack.callback(closer)
+    while _open:  # closing one may add another
+        with contextlib.ExitStack() as stack:  # one that fails does not keep the rest open
+            for closer in sorted(_open.copy(), key=lambda closer: closer.stage)[::-1]:
+                stack.callback(closer)
 
 
 def _hook_multiprocessing() -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from shm._core import Engine, Request
 from shm.requests import Collective, details, message
 from zmqdist.errors import DistBackendError, MismatchError
-from zmqdist.host.lifetime import ending_by_exception
+from zmqdist.host.lifetime import Closer, Stage, ending_by_exception
 from zmqdist.process_group.failure_detector import FailureDetector
 from zmqdist.process_group.mismatch import message_mismatch
 from zmqdist.process_group.work import Work
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _PARTING_SECONDS = 0.5  # for work in flight, when a script ends without waiting for it
 _JOIN_SECONDS = 0.5  # the background thread may be inside somebody's callback
+_EXIT_JOIN_SECONDS = 30.0
 
 
 class Communicator:
@@ -53,20 +54,29 @@ class Communicator:
             pass
 
     def close(self) -> None:
-        if not ending_by_exception():
-            self.engine.drain(_PARTING_SECONDS)
-        healthy = not self.engine.ended
-        self.detector.leave()
-        self.engine.close()
-        if self._thread and not self.is_background_thread():
-            self._thread.join(_JOIN_SECONDS)
-        self._close_transports(flush=healthy)
+        try:
+            if not ending_by_exception():
+                self.engine.drain(_PARTING_SECONDS)
+        finally:
+            healthy = not self.engine.ended
+            self.detector.leave()
+            self.engine.close()
+            self._join_thread()
+            self._close_transports(flush=healthy)
 
     def is_background_thread(self) -> bool:
         return self._thread is threading.current_thread()
 
     def disown(self) -> None:
         self.detector.disown()
+
+    def _join_thread(self) -> None:
+        """A callback that is still running gets more time at exit. Python would otherwise end its
+        thread, which aborts the process if the callback is a torch future's."""
+        if (thread := self._thread) and not self.is_background_thread():
+            thread.join(_JOIN_SECONDS)
+            if thread.is_alive() and not ending_by_exception():
+                Closer(thread, Stage.SERVERS, lambda: thread.join(_EXIT_JOIN_SECONDS))
 
     def _serve(self) -> None:
         self._thread = threading.current_thread()

@@ -81,12 +81,13 @@ class FailureDetector:
     def check(self, awaited: Request | None, waited: float) -> float:
         """End the group if a wait is hopeless. Returns the seconds until the next check."""
         gone = self.gone()  # looked at first: a rank may do its part and then leave
+        messages = self._engine.messages() if gone else []  # the poll does not cover later ones
         has_backlog = self._engine.poll()
         remaining = self._check_collectives(gone)
         if gone and has_backlog:  # what they sent before leaving still counts
             remaining = min(remaining, _SOON_SECONDS)
         elif gone:
-            self._check_messages(gone)
+            self._check_messages(messages, gone)
         if awaited is not None and waited and isinstance(details(awaited), Message):
             remaining = min(remaining, self.seconds - waited)
             if waited >= self.seconds:
@@ -111,8 +112,10 @@ class FailureDetector:
             missing = head[1] if (head := self._engine.head()) else []
         late = [self.global_ranks[rank] for rank in missing]
         cause = f"{name_ranks(late)} did not arrive" if late else "it has not finished"
-        if not late and (head := self._engine.head()) and collective(head[0]).is_done:
-            cause = "a callback of an earlier collective has not returned"
+        if not late and (head := self._engine.head()):
+            first = collective(head[0])
+            if first.is_done or first.is_suspended:
+                cause = "a callback of earlier work has not returned"
         if others := self._other_messages(request):
             cause = f"{name_ranks(late)} sent nothing with that tag, but {others}"
         return DistTimeoutError(
@@ -133,22 +136,24 @@ class FailureDetector:
         head, missing, stalled = collective(found[0]), found[1], found[2]
         queued = [c for c in map(collective, self._engine.collectives()) if not c.has_begun]
         now, limits = time.monotonic(), []
+        left = self.seconds - stalled if head.deadline is None else head.deadline - now
         if missing:
             # One that came and then timed out does not cut short our own wait.
             self.blame(head, [r for r in gone if r in missing or not self._record_of(r).late])
-            left = self.seconds - stalled if head.deadline is None else head.deadline - now
             limits.append((left + _STEP_GRACE_SECONDS * head.is_step, head))
         elif head.is_done and queued:  # its callbacks hold up the queue
             limits.append((self.seconds - stalled, queued[0]))
+        elif head.is_suspended:  # the background thread may be stuck in a callback
+            limits.append((left, head))
         limits += [(call.deadline - now, call) for call in queued if call.deadline is not None]
         left, first = min(limits, key=lambda limit: limit[0], default=(math.inf, head))
         if left <= 0:
             self.fail(self.timeout(first, first.timeout or self.seconds, missing))
         return left
 
-    def _check_messages(self, gone: list[int]) -> None:
+    def _check_messages(self, messages: list[Request], gone: list[int]) -> None:
         crashed = [rank for rank in gone if not self.left_in_peace(rank)]
-        for request in map(message, self._engine.messages()):
+        for request in map(message, messages):
             if request.is_done or request.is_external:
                 continue
             peers = self._peers(request)

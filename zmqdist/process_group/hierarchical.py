@@ -60,7 +60,7 @@ class HierarchicalCommunicator(Communicator):
             local.engine, everyone, hosts, PrefixStore("leaders", store)
         )
         self._messages = GlooMessages(everyone, self.engine, detector.disconnected.add)
-        detector.begin(self.engine, self._end)
+        detector.begin(self.engine, self.hang_up)
 
     def carried(self) -> tuple[tuple[int, int], ...]:
         return self._local.carried()
@@ -68,11 +68,6 @@ class HierarchicalCommunicator(Communicator):
     def disown(self) -> None:
         super().disown()
         self._local.disown()
-
-    def _end(self) -> None:
-        self.engine.end()
-        self._local.detector.fail(self.detector.error())
-        self._collectives.hang_up()
 
     def _close_transports(self, flush: bool) -> None:
         self._local.close()
@@ -118,7 +113,7 @@ class HierarchicalCommunicator(Communicator):
             detector.fail(error)
             raise detector.error() from None
         except BaseException:
-            self._end()
+            self.hang_up()
             raise
 
     # The engine's hooks
@@ -131,6 +126,11 @@ class HierarchicalCommunicator(Communicator):
                 return self._mismatch(call.operation, description)
             self._collectives.carry(call, *pieces(request))
         return None
+
+    def hang_up(self) -> None:
+        self.engine.end()
+        self._local.detector.fail(self.detector.error())
+        self._collectives.hang_up()
 
     def transfer(self, request: Request) -> None:
         self._messages.listen()

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from shm._core import Request
 from shm.requests import Message, details
+from zmqdist.errors import DistTimeoutError
 from zmqdist.futures import Future
 
 
@@ -75,7 +76,18 @@ class _ChainedFuture(Future[Any]):
         return _ChainedFuture(self._work)
 
     def _await(self, seconds: float | None) -> bool:
-        return self._work._await(seconds) and (self.done() or super()._await(seconds))
+        if not self._work._await(seconds):
+            return False
+        if self.done():
+            return True
+        communicator = details(self._work).hooks
+        if seconds is not None or not communicator.is_background_thread():
+            return super()._await(seconds)
+        if super()._await(communicator.detector.seconds):
+            return True
+        raise DistTimeoutError(
+            "a callback waited for a future that cannot complete before it returns"
+        )
 
 
 class _WorkFuture(_ChainedFuture):

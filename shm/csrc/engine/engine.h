@@ -78,7 +78,7 @@ typedef struct waiter {
     void (*unblock)(struct waiter *);
     request *awaited;       /* if NULL, the wait is for every collective and every send */
     bool takes_suspended;   /* the wait stops for background requests that need a step, */
-    bool takes_callbacks;   /* and for those whose callbacks are due */
+    bool takes_callbacks;   /* and for those whose callbacks it depends on */
     int64_t deadline_ns;    /* 0 for none */
     int64_t check_after_ns; /* set again after each WAIT_CHECK */
 
@@ -138,6 +138,11 @@ void engine_give_way(engine *, request *holder, request *later);
 /* Removes the oldest request from a completion queue, or returns NULL. A suspended one is claimed.
  */
 request *engine_take(engine *, list *completion_queue);
+
+/* The same for a request whose callbacks this waiter should run. A wait inside a callback runs only
+ * those that it depends on, or callbacks would nest without limit, and wait for those below them.
+ */
+request *engine_take_callbacks(engine *, const waiter *);
 
 /* ---- Progress ---- */
 

@@ -81,10 +81,36 @@ static bool is_over(const engine *e, const waiter *w)
     return list_is_empty(&e->collectives) && !e->sending && !has_external_send(e);
 }
 
+static bool has_callbacks_due(const request *r)
+{
+    return r && r->has_callbacks && state_of(r) == DONE && !list_is_empty(&r->report);
+}
+
+static request *callbacks_to_run(const engine *e, const waiter *w)
+{
+    if (!w->takes_callbacks || list_is_empty(&e->callbacks))
+        return NULL;
+    if (w->in_background)
+        return FIRST(&e->callbacks, request, report);
+    request *needed = w->awaited;
+    if (!needed || (needed->kind == COLLECTIVE && state_of(needed) != DONE))
+        needed = FIRST(&e->collectives, request, queue);
+    return has_callbacks_due(needed) ? needed : NULL;
+}
+
+request *engine_take_callbacks(engine *e, const waiter *w)
+{
+    lock(e);
+    request *r = callbacks_to_run(e, w);
+    if (r)
+        list_remove(&r->report);
+    unlock(e);
+    return r;
+}
+
 static bool has_work(const engine *e, const waiter *w)
 {
-    return (w->takes_suspended && !list_is_empty(&e->suspended)) ||
-           (w->takes_callbacks && !list_is_empty(&e->callbacks));
+    return (w->takes_suspended && !list_is_empty(&e->suspended)) || callbacks_to_run(e, w);
 }
 
 /* Returns true, and says why, if the wait must stop for now. Otherwise says for how long not. */
@@ -178,7 +204,7 @@ static wait_result drive(engine *e, waiter *w)
         }
     }
     w->check_at_ns = 0;
-    return is_over(e, w) ? WAIT_OVER : why;
+    return !is_over(e, w) ? why : has_work(e, w) ? WAIT_HAS_WORK : WAIT_OVER;
 }
 
 static wait_result attend(engine *e, waiter *w)

@@ -68,9 +68,10 @@ PyObject *core_details(PyObject *Py_UNUSED(module), PyObject *object)
         return NULL;
     const request *q = &r->request;
     PyObject *own = q->kind == COLLECTIVE ? collective_details(r) : message_details(r);
-    return Py_BuildValue("NN{sO sN sN sL sL}", PyBool_FromLong(q->kind == COLLECTIVE), own, "hooks",
-                         r->engine->hooks, "has_begun", PyBool_FromLong(q->started), "is_done",
-                         PyBool_FromLong(state_of(q) == DONE), "started_ns",
+    return Py_BuildValue("NN{sO sN sN sN sL sL}", PyBool_FromLong(q->kind == COLLECTIVE), own,
+                         "hooks", r->engine->hooks, "has_begun", PyBool_FromLong(q->started),
+                         "is_done", PyBool_FromLong(state_of(q) == DONE), "is_suspended",
+                         PyBool_FromLong(state_of(q) == SUSPENDED), "started_ns",
                          (long long)q->started_ns, "finished_ns", (long long)q->finished_ns);
 }
 

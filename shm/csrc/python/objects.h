@@ -85,8 +85,9 @@ PyObject *core_pieces(PyObject *module, PyObject *request);
 /* Starts a request, and waits for it unless it is asynchronous. False if that raised. */
 bool run(Request *);
 
-/* 1 if the request is done, 0 if the time ran out, -1 if that raised. 0 ns is no limit. */
-int await_request(Request *, int64_t limit_ns);
+/* 1 if the request is done, 0 if the time ran out, -1 if that raised. 0 ns is no limit.
+ * `with_callbacks` has the background thread run the request's callbacks before it returns. */
+int await_request(Request *, int64_t limit_ns, bool with_callbacks);
 
 /* 1 if more might move, 0 if not, -1 if that raised. */
 int poll_engine(Engine *);

@@ -150,12 +150,12 @@ PyObject *request_strings(Request *r)
 
 /* ---- Methods ---- */
 
-static int await_for(Request *r, PyObject *seconds)
+static int await_for(Request *r, PyObject *seconds, bool with_callbacks)
 {
     if (seconds == Py_None)
-        return await_request(r, 0);
+        return await_request(r, 0, with_callbacks);
     int64_t limit_ns = nanoseconds(PyFloat_AsDouble(seconds));
-    return PyErr_Occurred() ? -1 : await_request(r, limit_ns ? limit_ns : 1);
+    return PyErr_Occurred() ? -1 : await_request(r, limit_ns ? limit_ns : 1, with_callbacks);
 }
 
 static PyObject *request_wait(Request *r, PyObject *const *args, Py_ssize_t given, PyObject *names)
@@ -167,7 +167,7 @@ static PyObject *request_wait(Request *r, PyObject *const *args, Py_ssize_t give
     PyObject *seconds = given + named && args[0] != Py_None
                             ? PyObject_CallMethod(r->engine->checks, "seconds", "(O)", args[0])
                             : Py_NewRef(Py_None);
-    int done = seconds ? await_for(r, seconds) : -1;
+    int done = seconds ? await_for(r, seconds, false) : -1;
     if (done == 0)
         succeeded(PyObject_CallMethod(r->engine->hooks, "refuse_to_wait", "OO", r, seconds));
     Py_XDECREF(seconds);
@@ -176,7 +176,7 @@ static PyObject *request_wait(Request *r, PyObject *const *args, Py_ssize_t give
 
 static PyObject *request_await(Request *r, PyObject *seconds)
 {
-    int done = await_for(r, seconds);
+    int done = await_for(r, seconds, true);
     return done < 0 ? NULL : PyBool_FromLong(done);
 }
 

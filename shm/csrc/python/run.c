@@ -205,7 +205,7 @@ static bool do_reported_work(Engine *e, const waiter *w)
     request *r;
     if ((r = engine_take(&e->core, &e->core.suspended)))
         take_background_step(owner_of(r));
-    else if (w->takes_callbacks && (r = engine_take(&e->core, &e->core.callbacks)))
+    else if ((r = engine_take_callbacks(&e->core, w)))
         run_callbacks(owner_of(r));
     return settle_finished(e);
 }
@@ -252,10 +252,11 @@ static void let_pass(Engine *e, Request *later)
     }
 }
 
-int await_request(Request *r, int64_t limit_ns)
+int await_request(Request *r, int64_t limit_ns, bool with_callbacks)
 {
     Engine *e = r->engine;
-    bool must_call_back = r->callbacks && e->server == this_thread();
+    with_callbacks |= r->request.kind == COLLECTIVE; /* until then it holds up the queue */
+    bool must_call_back = with_callbacks && r->callbacks && e->server == this_thread();
     if (state_of(&r->request) == DONE && !must_call_back)
         return e->forked || settle_finished(e) ? 1 : -1;
     if (!enter(e))
@@ -263,6 +264,7 @@ int await_request(Request *r, int64_t limit_ns)
     if (r->request.kind == COLLECTIVE)
         let_pass(e, r);
     python_waiter w = waiter_for(e, r);
+    w.base.takes_callbacks &= with_callbacks;
     w.base.deadline_ns = limit_ns ? clock_ns() + limit_ns : 0;
     int result = wait_with(e, &w);
     leave(e);
@@ -348,7 +350,8 @@ static bool run_in_background(Request *r)
     return !PyErr_Occurred();
 }
 
-/* The rest of a cancelled send needs the background thread, if one can be had. */
+/* The rest of a cancelled send needs the background thread, if one can be had. With no shared
+ * memory, only Python can tell the other ranks that the engine has ended. */
 static void cancel(Request *r)
 {
     PyObject *type, *raised, *traceback;
@@ -356,6 +359,8 @@ static void cancel(Request *r)
     engine_cancel(&r->engine->core, &r->request);
     if (r->request.kind == SEND && r->request.message.header_sent)
         start_thread(r->engine);
+    else if (r->engine->external && r->engine->core.ended)
+        succeeded(PyObject_CallMethod(r->engine->hooks, "hang_up", NULL));
     PyErr_Restore(type, raised, traceback);
 }
 

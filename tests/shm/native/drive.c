@@ -87,7 +87,7 @@ static void *run_background_thread(void *argument)
         engine_serve(e, &w);
         for (request *r; (r = engine_take(e, &e->suspended));)
             engine_finish(e, r, r->outcome);
-        for (request *r; (r = engine_take(e, &e->callbacks));) {
+        for (request *r; (r = engine_take_callbacks(e, &w));) {
             engine_release(e, r);
             ((operation *)r)->settled = true;
         }

@@ -1,0 +1,174 @@
+"""Callbacks of futures, which all share their group's one background thread."""
+
+import itertools
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import zmqdist as dist
+from tests.collectives.scenarios import check_on_ranks, on_every_transport
+from tests.jobs import on_ranks, options_for
+
+
+@on_every_transport
+def test_a_callback_may_wait_for_later_work_and_then_start_more(transport):
+    def check(rank, size):
+        side, arrays = dist.new_group(), [np.full(3000, rank + n) for n in range(4)]
+
+        def wait_and_go_on(_):
+            started.wait()
+            assert later.get_future().then(lambda done: done.value()[0][0]).wait() == 3
+            dist.all_reduce(arrays[2])
+
+        started = threading.Event()
+        if rank == 1:
+            dist.barrier(side)  # so that rank 0's first call is pending when it gets its callback
+        first = dist.all_reduce(arrays[0], async_op=True)
+        if rank == 0:
+            chained = first.get_future().then(wait_and_go_on)
+        later = dist.all_reduce(arrays[1], async_op=True)
+        started.set()
+        if rank == 0:
+            dist.barrier(side)
+        else:
+            chained = first.get_future().then(wait_and_go_on)
+        chained.wait()
+        dist.all_reduce(arrays[3])
+        assert [array[-1] for array in arrays] == [1, 3, 5, 7]
+
+    check_on_ranks(2, check, transport=transport)
+
+
+def _after_receive(tag, callback, group=None):
+    return dist.irecv(np.array([-1]), 1, group, tag).get_future().then(callback)
+
+
+def _send_tags(*tags, group=None):
+    dist.barrier()  # the callbacks have been attached
+    for index, tag in enumerate(tags):
+        dist.send(np.array([index]), 0, group, tag)
+
+
+def hundreds_of_callbacks_may_each_receive_more(rank, size):
+    def receive_body(header):
+        dist.recv(body := np.array([-1]), 1, tag=1)
+        return int(body[0] - header.value()[0][0])
+
+    if rank == 1:
+        _send_tags(*[0] * 600, *[1] * 600)
+        return
+    futures = [_after_receive(0, receive_body) for _ in range(600)]
+    dist.barrier()
+    assert [future.wait() for future in futures] == [600] * 600
+
+
+def hundreds_of_callbacks_may_each_wait_for_the_next_receive(rank, size):
+    if rank == 1:
+        _send_tags(*[0] * 600)
+        return
+    works = [dist.irecv(np.array([-1]), 1) for _ in range(600)]
+    futures = [
+        work.get_future().then(lambda _, following=following: following.wait())
+        for work, following in itertools.pairwise(works)
+    ]
+    dist.barrier()
+    assert all(future.wait() for future in futures)
+
+
+def a_callback_may_wait_for_an_earlier_one(rank, size):
+    if rank == 1:
+        _send_tags(0, 1, 2)
+        return
+    first = _after_receive(0, lambda _: dist.recv(np.array([-1]), 1, tag=2))
+    second = _after_receive(1, lambda _: first.wait())
+    dist.barrier()
+    assert second.wait() == 1
+
+
+def the_callbacks_of_two_receives_may_each_call_a_collective(rank, size):
+    group = dist.new_group()
+    if rank == 1:
+        _send_tags(0, 1, group=group)
+        for _ in range(2):
+            time.sleep(0.05)
+            dist.barrier(group)
+        return
+    futures = [_after_receive(tag, lambda _: dist.barrier(group), group) for tag in (0, 1)]
+    dist.barrier()
+    assert [future.wait() for future in futures] == [None, None]
+
+
+def a_callback_that_waits_for_itself_times_out(rank, size):
+    group = dist.new_group()
+    if rank == 1:
+        _send_tags(0, group=group)
+        return
+
+    def wait_for_itself(_):
+        group._communicator.detector.seconds = 0.1
+        future.wait()
+
+    future = _after_receive(0, wait_for_itself, group)
+    dist.barrier()
+    with pytest.raises(dist.DistTimeoutError, match="cannot complete"):
+        future.wait()
+
+
+def test_callbacks_that_wait():
+    check_on_ranks(
+        2,
+        hundreds_of_callbacks_may_each_receive_more,
+        hundreds_of_callbacks_may_each_wait_for_the_next_receive,
+        a_callback_may_wait_for_an_earlier_one,
+        the_callbacks_of_two_receives_may_each_call_a_collective,
+        a_callback_that_waits_for_itself_times_out,
+    )
+
+
+@pytest.mark.parametrize("stuck", ["collective", "receive"])
+def test_a_callback_that_never_returns_times_out_the_calls_behind_it(stuck):
+    def check(rank, size):
+        group = dist.new_group(pg_options=options_for("zmq", 30))  # whose steps need the thread
+        inside, released = threading.Event(), threading.Event()
+
+        def start():
+            if stuck == "collective":
+                return dist.barrier(group, async_op=True)
+            return (dist.isend if rank else dist.irecv)(np.ones(1), 1 - rank, group)
+
+        if rank == 0:
+            start().get_future().then(lambda _: (inside.set(), released.wait()))
+        dist.barrier()
+        if rank == 0:
+            inside.wait()
+            group._communicator.detector.seconds = 0.3
+        else:
+            start().wait()
+        dist.barrier()
+        with pytest.raises(dist.DistBackendError, match=["a callback of", "rank 0"][rank]):
+            dist.all_reduce(np.ones(1), group=group, async_op=True).wait()
+        released.set()
+
+    check_on_ranks(2, check)
+
+
+def test_a_rank_exits_only_once_its_callbacks_have_returned(tmp_path):
+    def rank():
+        group, inside = dist.new_group(), threading.Event()
+
+        def slow(_):
+            inside.set()
+            time.sleep(1.5)
+            (tmp_path / "returned").touch()
+
+        if dist.get_rank() == 1:
+            _send_tags(0, group=group)
+            return
+        _after_receive(0, slow, group)
+        dist.barrier()
+        inside.wait()
+
+    on_ranks(2, rank)
+    assert (tmp_path / "returned").exists()
