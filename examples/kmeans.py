@@ -6,6 +6,7 @@ Without a file it clusters scikit-learn's handwritten digits. The first K rows a
 """
 
 import argparse
+import os
 import sys
 
 import numpy as np
@@ -22,6 +23,11 @@ def load(path, clusters):
         points = load_digits().data
     else:
         try:
+            with open(path, "rb") as file:
+                if file.read(6) != b"\x93NUMPY":
+                    sys.exit(
+                        f"{path} is not a .npy file; convert a CSV with np.loadtxt and np.save"
+                    )
             points = np.load(path)
         except (OSError, ValueError, EOFError) as error:
             sys.exit(f"cannot read {path} as a .npy file: {error}")
@@ -31,7 +37,21 @@ def load(path, clusters):
         sys.exit(f"{path} holds NaN or infinite values")
     if not 1 <= clusters <= len(points):
         sys.exit(f"--clusters must be from 1 to the number of points, {len(points)}")
-    return points.astype(np.float64)
+    # Far from the origin, `nearest` would lose the distances in rounding. A shift keeps them all.
+    points = points.astype(np.float64)
+    return points - np.median(points, axis=0)
+
+
+def check_output(path):
+    """Before the work, so that its result is not lost."""
+    path = path if path.endswith(".npy") else f"{path}.npy"  # as np.save names it
+    existed = os.path.lexists(path)
+    try:
+        open(path, "ab").close()
+    except OSError as error:
+        sys.exit(f"cannot write {path}: {error.strerror}")
+    if not existed:
+        os.remove(path)
 
 
 def nearest(points, centres):
@@ -68,6 +88,8 @@ def main():
     dist.init_process_group()
     rank, size = dist.get_rank(), dist.get_world_size()
 
+    if rank == 0 and arguments.output:
+        check_output(arguments.output)
     points = load(arguments.file, arguments.clusters) if rank == 0 else None
     shape = dist.broadcast_value(points.shape if rank == 0 else None)
     points = points if rank == 0 else np.empty(shape)

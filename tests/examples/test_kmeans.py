@@ -40,3 +40,20 @@ def test_a_missing_file_ends_the_job_with_its_name_and_no_traceback(tmp_path):
     assert done.returncode == 1
     assert "cannot read" in done.stderr and "absent.npy" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_points_far_from_the_origin_get_the_same_labels(tmp_path):
+    points = np.random.default_rng(0).normal(size=(90, 2)) + 20 * (np.arange(90) % 3)[:, None]
+    np.save(tmp_path / "far.npy", points + 1.7e9)
+
+    arguments = tmp_path / "far.npy", "--clusters", "3", "--output", tmp_path / "labels"
+    run_example("kmeans.py", *arguments, ranks=1)
+
+    np.testing.assert_array_equal(np.load(tmp_path / "labels.npy"), np.arange(90) % 3)
+
+
+def test_a_csv_and_an_unwritable_output_are_refused_before_any_work(tmp_path):
+    (csv := tmp_path / "points.csv").write_text("1,2\n3,4\n")
+    for options, problem in [([], "not a .npy file"), (["--output", csv / "x"], "cannot write")]:
+        done = run_example("kmeans.py", csv, *options, ranks=1, check=False)
+        assert (done.returncode, done.stdout, problem in done.stderr) == (1, "", True)
