@@ -11,9 +11,11 @@ import weakref
 
 import posix_ipc
 
+from shm import cgroup
 from shm.claim import abandoned, claim, remove
 
 _FOLDER = "/dev/shm"
+_CHECKED_FROM = 2**20
 _PREFIX, _SUFFIX = "zmqdist-", ".segment"
 _NAME = re.compile(rf"(/.*)?/{_PREFIX}[0-9a-f]+\{_SUFFIX}", re.DOTALL)
 
@@ -73,6 +75,8 @@ class Segment:
 
     def reserve(self, offset: int, length: int) -> None:
         """Back a range with memory, growing the segment if need be. Touch only reserved ranges."""
+        if length >= _CHECKED_FROM and length > cgroup.free_memory():  # the kernel would kill us
+            raise OSError(errno.ENOMEM, "that would exceed the memory limit of this control group")
         if length:
             os.posix_fallocate(self.fileno(), offset, length)
 
@@ -127,15 +131,14 @@ def _open(name: str, flags: int) -> int:
 
 
 def free_bytes() -> int:
-    """How much shared memory can still be reserved."""
+    """How much shared memory can still be reserved, within a container's memory limit too."""
     try:
         status = os.statvfs(_FOLDER)
     except OSError:
         return 0
     unlimited = status.f_blocks == 0
-    if unlimited:
-        return os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE
-    return status.f_bavail * status.f_frsize
+    pages = os.sysconf("SC_AVPHYS_PAGES") if unlimited else status.f_bavail
+    return int(min(pages * (mmap.PAGESIZE if unlimited else status.f_frsize), cgroup.free_memory()))
 
 
 def sweep(folder: str = _FOLDER) -> None:

@@ -8,7 +8,7 @@ import shm
 from zmqdist import __version__
 from zmqdist.errors import DistError
 from zmqdist.host import folder
-from zmqdist.host.machine import usable_cores
+from zmqdist.host.machine import core_count
 from zmqdist.host.variables import misspellings
 from zmqdist.process_group.options import Options
 from zmqdist.transports import tuning
@@ -18,7 +18,7 @@ _ENOUGH_MEMORY = 256 * MIB
 
 
 def show(ranks: int) -> None:
-    cores, free = len(usable_cores()), shm.free_bytes()
+    cores, free = core_count(), shm.free_bytes()
     sizes = tuning.sizes_for(ranks, Options().threshold, tuning.budget_for(0, free))
     if free < shm.board_bytes(ranks, sizes.mailbox, sizes.slot):
         sizes = tuning.sizes_without_shared_memory(ranks)

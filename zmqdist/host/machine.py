@@ -1,8 +1,10 @@
 """Facts about the machine that tuning and rendezvous depend on."""
 
 import functools
+import math
 import os
 
+from shm import cgroup
 from zmqdist.units import MIB, to_bytes, variable
 
 
@@ -21,6 +23,11 @@ def host_id() -> str:
 
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
+
+
+def core_count() -> int:
+    """How many ranks can run at once: the usable cores, or fewer under a container's CPU quota."""
+    return math.ceil(min(len(usable_cores()), cgroup.cpu_quota()))
 
 
 @functools.cache
