@@ -29,6 +29,12 @@ def rings_bytes(size: int, ring_bytes: int, /) -> int:
 def is_plain(value: object, /) -> bool:
     """Whether it is a small tree of built-in values, which any pickler would write alike."""
 
+def move_memory(donor: Any, tensor: Any, /) -> bool:
+    """Give a new tensor the memory of another, whose storage has the same size. It stays resizable.
+
+    False, with nothing changed, if this torch's storages are not as expected.
+    """
+
 def details(request: Request, /) -> tuple[bool, dict[str, Any], dict[str, Any]]:
     """The fields of the classes in requests.py."""
 

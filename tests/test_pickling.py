@@ -1,4 +1,7 @@
+import pickle
+import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -107,3 +110,57 @@ def test_a_packer_keeps_nothing_of_a_large_object():
     fresh = sys.getsizeof(packer)
     packer.pack([str(n) for n in range(50_000)])
     assert sys.getsizeof(packer) < fresh + 10_000
+
+
+def test_a_kept_exception_does_not_crash_the_garbage_collector():
+    program = """if True:
+        import gc, numpy
+        from zmqdist.pickling import pack
+        for _ in range(20):
+            cycle = [pack(numpy.ones(1000), False)]
+            cycle.append(cycle)
+            del cycle
+            gc.collect()
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_function_from_another_python_is_refused(monkeypatch):
+    stream, _ = Packer(False).pack(lambda: 1)
+    monkeypatch.setattr(sys.implementation, "cache_tag", "cpython-39")
+    with pytest.raises(pickle.UnpicklingError, match="cannot run on cpython-39"):
+        unpack(stream)
+
+
+@pytest.mark.parametrize("side", [3, 40])
+def test_a_tensor_behaves_as_one_from_pickle(side):
+    torch = pytest.importorskip("torch")
+    images = torch.arange(8.0 * 3 * side * side).reshape(8, 3, side, side)
+    for tensor in (
+        images.contiguous(memory_format=torch.channels_last),
+        images[:, :1].contiguous(memory_format=torch.channels_last),
+        images.permute(2, 0, 3, 1).bfloat16(),
+        images[:0],
+        images[0, 0, 0, 1],
+    ):
+        with torch.device("meta"):
+            result, expected = travel(tensor), pickle.loads(pickle.dumps(tensor))
+        assert (result.stride(), result.device) == (expected.stride(), expected.device)
+        assert torch.equal(result, tensor)
+        first = result.as_strided([result.numel()], [1]).clone()
+        assert torch.equal(result.resize_(2 * len(first))[: len(first)], first)
+    sliced = images.contiguous(memory_format=torch.channels_last)[:, :, ::2]
+    assert travel(sliced).is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(travel(sliced), sliced)
+
+
+def test_a_large_tensor_uses_the_memory_that_it_arrived_in_and_lets_go_of_it():
+    torch = pytest.importorskip("torch")
+    stream, (buffer,) = Packer(False).pack(torch.ones(2**16))
+    memory = np.array(buffer)
+    tensor, address, watcher = unpack(stream, [memory]), memory.ctypes.data, weakref.ref(memory)
+    del memory
+    assert (tensor.data_ptr(), tensor.sum()) == (address, 2**16)
+    del tensor
+    assert watcher() is None

@@ -1,5 +1,6 @@
 """Objects as a pickle stream and, apart from it, the elements of the arrays inside them."""
 
+import math
 import pickle
 import sys
 import types
@@ -9,12 +10,13 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from shm._core import is_plain
-from zmqdist.closures import ClosurePickler
+from shm._core import is_plain, move_memory
+from zmqdist.closures import NAMED_KINDS, ClosurePickler, find
 from zmqdist.tensors import Array, as_array, bytes_of, contiguous, is_tensor
 from zmqdist.units import KIB
 
 _APART_FROM = 4 * KIB  # smaller arrays cost less inside the stream
+_MOVE_FROM = 64 * KIB  # a smaller tensor is copied into its storage
 
 
 Packed = tuple[bytes, list[memoryview]]
@@ -60,7 +62,7 @@ class Packer(ClosurePickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return _reduce_array(value)
-        if isinstance(value, types.FunctionType | type):
+        if isinstance(value, NAMED_KINDS):
             if _has_name(value, self._same_program):
                 return NotImplemented
         elif is_plain_tensor(value):
@@ -106,14 +108,13 @@ def _has_name(value: Any, same_program: bool) -> bool:
             return False
     elif cloudpickle.list_registry_pickle_by_value():
         return False
-    found: Any = sys.modules.get(module)
-    for name in value.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is value
+    return find(module, getattr(value, "__qualname__", "")) is value
 
 
 def _elements(array: Array) -> pickle.PickleBuffer:
-    return pickle.PickleBuffer(bytes_of(contiguous(array)).data)
+    """Not of a memoryview, which crashes the garbage collector if both end up in one cycle."""
+    elements: Any = bytes_of(contiguous(array))
+    return pickle.PickleBuffer(elements)
 
 
 def _reduce_array(array: Array) -> tuple[Any, ...]:
@@ -139,23 +140,45 @@ def _rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], fortran: boo
 
 
 def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
-    """torch itself would send the whole storage behind a slice."""
+    """torch itself would send the whole storage behind a slice. Here only its gaps are dropped."""
+    shape = tuple(tensor.shape)
+    strides = tensor.stride() if tensor.is_contiguous() else _without_gaps(shape, tensor.stride())
     is_parameter = type(tensor) is not sys.modules["torch"].Tensor
-    facts = (tensor.dtype, tuple(tensor.shape), tensor.requires_grad, is_parameter)
-    elements = _elements(as_array(tensor, "a tensor"))
+    facts = (tensor.dtype, shape, strides, tensor.requires_grad, is_parameter)
+    elements = _elements(_in_memory_order(tensor, strides))
     return _rebuild_tensor, (elements, *facts), vars(tensor) or None, None, None, _set_attributes
 
 
+def _without_gaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Strides with the axes in the same order. An expanded axis, whose stride is 0, goes first."""
+    dense, step = list(strides), 1
+    for axis in sorted(
+        range(len(shape)), key=lambda axis: (strides[axis] or math.inf, shape[axis])
+    ):
+        dense[axis], step = step, step * shape[axis]
+    return tuple(dense)
+
+
+def _in_memory_order(tensor: Any, strides: tuple[int, ...]) -> Array:
+    axes = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    return as_array(tensor, "a tensor").transpose(axes)
+
+
 def _rebuild_tensor(
-    buffer: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool, is_parameter: bool
+    buffer: Any,
+    dtype: Any,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    requires_grad: bool,
+    is_parameter: bool,
 ) -> Any:
     import torch
 
     data = _own_bytes(buffer)
-    tensor: Any = torch.empty(0 if len(data) else shape, dtype=dtype)
-    if len(data):
-        aligned = data.ctypes.data % tensor.element_size() == 0
-        tensor.set_(torch.from_numpy(data if aligned else data.copy()).untyped_storage(), 0, shape)
+    tensor: Any = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    worth_moving = len(data) >= _MOVE_FROM and data.ctypes.data % tensor.element_size() == 0
+    if not (worth_moving and move_memory(torch.from_numpy(data), tensor)):
+        bytes_of(_in_memory_order(tensor, strides))[:] = data
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)

@@ -73,25 +73,41 @@ def _view(value: Any, what: str, writable: bool) -> Array:
     if hasattr(value, "__dlpack__"):
         if value.__dlpack_device__()[0] != 1:
             raise ValueError(f"{what} is not in the CPU's memory, and zmqdist is CPU only")
-        return np.from_dlpack(value)
+        array = np.from_dlpack(value)
+        return _allow_writes(value, array) if writable and not array.flags.writeable else array
     raise TypeError(f"{what} must be a numpy array or a CPU tensor, not {type(value).__name__}")
 
 
-class _TensorMemory:
-    """`Tensor.numpy()` would forbid resizing the storage for good, which FSDP needs to do."""
+class _Memory:
+    """Shows numpy the writable memory of an owner, which it keeps alive."""
 
-    def __init__(self, tensor: Any) -> None:
-        width = tensor.element_size()
-        self.tensor = tensor
+    def __init__(
+        self,
+        owner: Any,
+        address: int,
+        width: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
+    ) -> None:
+        self.owner = owner
         self.__array_interface__ = {
             "version": 3,
-            "data": (tensor.data_ptr(), False),
+            "data": (address, False),
             "typestr": f"|V{width}",
-            "shape": tuple(tensor.shape),
-            "strides": None
-            if tensor.is_contiguous()
-            else tuple(s * width for s in tensor.stride()),
+            "shape": shape,
+            "strides": strides,
         }
+
+
+def _allow_writes(producer: Any, array: Array) -> Array:
+    """numpy takes all memory from DLPack's first version for read-only. That version has no flag
+    for it, so a producer refuses to export memory which really is."""
+    try:
+        producer.__dlpack__()
+    except BufferError:
+        return array
+    memory = _Memory(array, array.ctypes.data, array.itemsize, array.shape, array.strides)
+    return np.asarray(memory).view(array.dtype)
 
 
 def _view_tensor(tensor: Any, what: str, writable: bool) -> Array:
@@ -101,7 +117,11 @@ def _view_tensor(tensor: Any, what: str, writable: bool) -> Array:
         raise TypeError(f"{what} is not a dense tensor")
     if tensor.is_conj() or tensor.is_neg():
         if writable:
-            raise ValueError(f"{what} is a lazily conjugated view; call resolve_conj() on it")
+            kind, cure = ("conjugated", "conj") if tensor.is_conj() else ("negated", "neg")
+            raise ValueError(
+                f"{what} is a lazily {kind} view, which cannot hold the result; "
+                f"pass the copy that resolve_{cure}() returns"
+            )
         tensor = tensor.resolve_conj().resolve_neg()
     name = str(tensor.dtype).removeprefix("torch.")
     native = name in _NUMPY_NAMES
@@ -110,7 +130,11 @@ def _view_tensor(tensor: Any, what: str, writable: bool) -> Array:
         return np.empty(tuple(tensor.shape), dtype)
     if tensor.data_ptr() in (0, tensor.storage_offset() * dtype.itemsize):  # its storage is at null
         raise TypeError(f"{what} is a {type(tensor).__name__} with no memory of its own")
-    return np.asarray(_TensorMemory(tensor)).view(dtype)
+    # `Tensor.numpy()` would forbid resizing the storage for good, which FSDP needs to do.
+    width = dtype.itemsize
+    strides = None if tensor.is_contiguous() else tuple(step * width for step in tensor.stride())
+    memory = _Memory(tensor, tensor.data_ptr(), width, tuple(tensor.shape), strides)
+    return np.asarray(memory).view(dtype)
 
 
 _NUMPY_NAMES = frozenset(

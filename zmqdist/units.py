@@ -34,7 +34,9 @@ def to_seconds(timeout: Timeout, what: str = "timeout") -> float:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real | float | int):
         raise TypeError(f"{what} must be a timedelta or a number of seconds, not {timeout!r}")
-    if not seconds >= 0:
+    if seconds != seconds:
+        raise ValueError(f"{what} is NaN; give a number of seconds, or 0 for no limit")
+    if seconds < 0:
         raise ValueError(f"{what} must not be negative, got {timeout!r}")
     return float(seconds) if 0 < seconds < 1e9 else math.inf
 

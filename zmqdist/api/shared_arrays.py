@@ -57,7 +57,8 @@ def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) ->
         raise ValueError(f"shared_empty: the shape {dimensions} has a negative length")
     name = str(dtype).removeprefix("torch.")
     known = BFLOAT16 if name == "bfloat16" else np.dtype(name if name != str(dtype) else dtype)
-    layout = (dimensions, as_array(np.empty(0, known), "shared_empty: the array").dtype)
+    sample = as_array(np.empty(0, known), "shared_empty: the array")
+    layout = (dimensions + sample.shape[1:], sample.dtype)  # a dtype such as "3f4" adds axes
 
     def task() -> Array:
         layouts = all_gather(found, "shared_empty", layout)
@@ -125,8 +126,8 @@ def _reserve(segment: shm.Segment, size: int) -> None:
             segment.reserve(0, size)
             return
     raise DistBackendError(
-        f"the array needs {format_bytes(size)} ({size:,} bytes) of shared memory, but /dev/shm "
-        f"has {format_bytes(free)} free; in Docker, raise --shm-size"
+        f"the array needs {format_bytes(size)} ({size:,} bytes) of shared memory, but this "
+        f"process has {format_bytes(free)} free; in Docker, raise --shm-size or --memory"
     )
 
 

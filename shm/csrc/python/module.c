@@ -126,6 +126,7 @@ static PyMethodDef functions[] = {
     {"details", core_details, METH_O, NULL},
     {"pieces", core_pieces, METH_O, NULL},
     {"is_plain", core_is_plain, METH_O, NULL},
+    {"move_memory", core_move_memory, METH_VARARGS, NULL},
     {"copy", core_copy, METH_VARARGS, NULL},
     {"sleep_on", core_sleep_on, METH_VARARGS, NULL},
     {"wake", core_wake, METH_VARARGS, NULL},

@@ -192,16 +192,21 @@ static void (*usual_deleter(void))(void *)
     return deleter;
 }
 
+static bool count_references(storage_impl *impl)
+{
+    shared_block *block = malloc(sizeof *block);
+    if (!block)
+        return false;
+    *block = (shared_block){1, impl->deleter, impl->context};
+    impl->deleter = release_block;
+    impl->context = block;
+    return true;
+}
+
 static shared_block *share_block(storage_impl *impl)
 {
-    if (impl->deleter == usual_deleter()) {
-        shared_block *block = malloc(sizeof *block);
-        if (!block)
-            return NULL;
-        *block = (shared_block){1, impl->deleter, impl->context};
-        impl->deleter = release_block;
-        impl->context = block;
-    }
+    if (impl->deleter == usual_deleter() && !count_references(impl))
+        return NULL;
     if (impl->deleter != release_block) /* borrowed memory, which torch refuses to resize */
         return NULL;
     shared_block *block = impl->context;
@@ -231,7 +236,8 @@ void unpin_all(pin **chain)
     while (*chain) {
         pin *p = *chain;
         *chain = p->next;
-        if (p->block && p->impl->context == p->block && p->block->references == 2) {
+        bool was_last = p->block && p->impl->context == p->block && p->block->references == 2;
+        if (was_last && p->block->deleter == usual_deleter()) {
             p->impl->deleter = p->block->deleter;
             p->impl->context = p->block->context;
             free(p->block);
@@ -241,4 +247,40 @@ void unpin_all(pin **chain)
         Py_DECREF(p->storage);
         PyMem_Free(p);
     }
+}
+
+/* ---- Handing memory to a tensor ----
+ *
+ * A storage that torch makes around other memory can never be resized. One of its own can, and
+ * stays so when the two exchange their memory. */
+
+static storage_impl *impl_of_tensor(PyObject *tensor)
+{
+    PyObject *storage = PyObject_CallOneArg(torch.untyped_storage, tensor);
+    storage_impl *impl = storage ? impl_of(storage) : NULL;
+    Py_XDECREF(storage); /* the tensor holds it too */
+    return impl;
+}
+
+static void take_memory(storage_impl *to, const storage_impl *from)
+{
+    to->data = from->data;
+    to->deleter = from->deleter;
+    to->context = from->context;
+}
+
+PyObject *core_move_memory(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *donor, *tensor;
+    if (!PyArg_ParseTuple(args, "OO:move_memory", &donor, &tensor) || !import_numpy())
+        return NULL;
+    if (!is_tensor(donor) || !is_tensor(tensor) || !usual_deleter())
+        Py_RETURN_FALSE;
+    storage_impl *from = impl_of_tensor(donor), *to = from ? impl_of_tensor(tensor) : NULL;
+    if (!to || to->deleter != usual_deleter() || !count_references(from))
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+    storage_impl fresh = {.data = to->data, .deleter = to->deleter, .context = to->context};
+    take_memory(to, from);
+    take_memory(from, &fresh);
+    Py_RETURN_TRUE;
 }

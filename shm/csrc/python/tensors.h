@@ -15,3 +15,5 @@ bool mark_changed(PyObject *values);
 typedef struct pin pin;
 bool pin_tensor(pin **chain, PyObject *tensor);
 void unpin_all(pin **chain);
+
+PyObject *core_move_memory(PyObject *module, PyObject *args);
