@@ -63,8 +63,8 @@ class Lender:
 
     def __init__(self) -> None:
         self._segments: list[_Lent] = []
-        self._lock = threading.Lock()
-        self._closed = False
+        self._lock = threading.RLock()
+        self._closed = self._taking = False
 
     def lend(self, buffers: Sequence[memoryview]) -> Loan | None:
         """Copy the buffers into a segment. None if shared memory is short."""
@@ -106,11 +106,19 @@ class Lender:
 
     def _take(self, size: int) -> _Lent | None:
         with self._lock:
-            fitting = (s for s in self._segments if size <= len(s.memory) <= 4 * size)
-            lent = next((s for s in fitting if s.memory[0] == _FREE), None) or self._create(size)
-            if lent:
-                lent.memory[0], lent.used_at = _LENT, time.monotonic()
-            return lent
+            if self._taking:  # a signal handler has interrupted this very choice
+                return None
+            try:
+                self._taking = True
+                fitting = (s for s in self._segments if size <= len(s.memory) <= 4 * size)
+                lent = next((s for s in fitting if s.memory[0] == _FREE), None) or self._create(
+                    size
+                )
+                if lent:
+                    lent.memory[0], lent.used_at = _LENT, time.monotonic()
+                return lent
+            finally:
+                self._taking = False
 
     def _create(self, size: int) -> _Lent | None:
         size += -size % max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))  # near sizes share

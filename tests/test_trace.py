@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
+from zmqdist import trace
 
 SCRIPT = """
 import os, signal, sys, time, numpy, zmqdist as dist
@@ -82,7 +83,6 @@ def test_a_file_that_cannot_be_the_trace_is_refused_and_kept(tmp_path, trace, pr
 
 def test_the_variable_alone_is_enough_and_memory_stays_bounded(tmp_path, monkeypatch):
     def work():
-        from zmqdist import trace
 
         most = 0
         for _ in range(5000):
@@ -128,3 +128,23 @@ def test_a_traced_call_keeps_its_own_timeout(tmp_path, monkeypatch):
 
     monkeypatch.setenv("ZMQDIST_TRACE", os.fspath(tmp_path / "t.json"))
     dist.launch(work, 2)
+
+
+@pytest.mark.parametrize("text", ["0", " False ", "off", "no"])
+def test_a_value_that_means_no_makes_no_trace(text, monkeypatch):
+    monkeypatch.setenv("ZMQDIST_TRACE", text)
+    assert trace.current() is None
+
+
+def test_a_process_that_holds_the_traces_lock_blocks_no_call(tmp_path):
+    opened = trace.Trace(os.fspath(path := tmp_path / "t.json"))
+    hold = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'r+'), 2); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", hold, path], **pipes) as holder:
+        holder.stdout.readline()
+        for _ in range(3000):
+            opened.record(0, "barrier", time.monotonic_ns(), {}, {})
+        assert events_of(path, 0, "barrier") == []
+        holder.communicate(b"\n")
+    opened.flush()
+    assert len(events_of(path, 0, "barrier")) == 3000

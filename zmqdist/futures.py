@@ -27,7 +27,7 @@ class Future(Generic[T]):
     def __init__(self) -> None:
         self._pending = threading.Lock()  # held until done; far cheaper than an Event
         self._pending.acquire()
-        self._guard = threading.Lock()
+        self._guard = threading.RLock()  # a signal handler may use the future at any point
         self._callbacks: list[_Step] | None = []
         self._value: Any = None
         self._error: BaseException | None = None
@@ -86,8 +86,14 @@ class Future(Generic[T]):
     def _await(self, seconds: float | None) -> bool:
         """Whether the future was done in time."""
         limit = -1 if seconds is None else min(seconds, threading.TIMEOUT_MAX)
-        if not self.done() and self._pending.acquire(timeout=limit):
-            self._pending.release()
+        if self.done():
+            return True
+        try:
+            self._pending.acquire(timeout=limit)
+        finally:  # even after Ctrl-C, the next waiter must get through
+            with self._guard:
+                if self._callbacks is None and self._pending.locked():
+                    self._pending.release()
         return self.done()
 
     def _run(self, function: Callable[[], T]) -> None:
@@ -109,7 +115,7 @@ class Future(Generic[T]):
             if steps is None:
                 raise RuntimeError("the future is done already")
             self._value, self._error, self._callbacks = value, error, None
-        self._pending.release()
+            self._pending.release()
         return steps
 
     def _follow(self, callback: Callable[[Future[T]], object], chained: Future[Any] | None) -> None:

@@ -2,10 +2,12 @@
 
 Each rank adds its events in batches, under a lock, and each time writes the closing summary anew.
 So the file is complete JSON at any moment, and a crash loses only the last moments of one rank.
+A call never waits for that lock: if another rank has it, the events are kept for later.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import functools
 import json
@@ -17,7 +19,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from zmqdist.host.lifetime import Closer, Stage
-from zmqdist.units import variable
+from zmqdist.host.variables import trace_variable
 
 _OPENING = (
     b'{"zmqdist": 1, "displayTimeUnit": "ns", "traceEvents": [\n{"ph": "M", "name": "zmqdist"}'
@@ -25,13 +27,15 @@ _OPENING = (
 _CLOSING = b'\n], "summary": '
 _LONGEST_SUMMARY = 2**16
 _BATCH = 1000
+_MOST_KEPT = 100 * _BATCH  # later events are dropped while the file stays locked
 _FLUSH_SECONDS = 0.25
+_LOCK_SECONDS = 1.0  # for opening and closing
 
 
 def current() -> Trace | None:
     """This process's trace, if ZMQDIST_TRACE asks for one."""
-    path = variable("ZMQDIST_TRACE")
-    return _opened(os.path.abspath(os.path.expanduser(path)), os.getpid()) if path else None
+    path = trace_variable()
+    return _opened(path, os.getpid()) if path else None
 
 
 @functools.cache
@@ -45,14 +49,14 @@ class Trace:
         self.path = path
         try:
             self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            fcntl.lockf(self._fd, fcntl.LOCK_EX)
+            locked = self._lock_file(_LOCK_SECONDS)  # if not, whoever has the lock starts the file
             start = os.pread(self._fd, len(_OPENING), 0)
         except OSError as error:
             raise ValueError(f"cannot write the trace {path}: {error.strerror}") from None
         if start not in (b"", _OPENING):
             os.close(self._fd)
             raise ValueError(f"{path} exists and is not a zmqdist trace, so it is left alone")
-        if self._is_first() or not start:
+        if (self._is_first() or not start) and locked:
             os.ftruncate(self._fd, 0)
             os.pwrite(self._fd, _OPENING + _ending({}), 0)
         fcntl.lockf(self._fd, fcntl.LOCK_UN)
@@ -61,7 +65,8 @@ class Trace:
         self._events: list[dict[str, Any]] = []
         self._waits: Counter[str] = Counter()
         self._named: set[int] = set()
-        self._closer = Closer(self, Stage.SERVERS, self.flush)
+        self._flushing = False
+        self._closer = Closer(self, Stage.SERVERS, lambda: self.flush(_LOCK_SECONDS))
         threading.Thread(target=self._flush_often, name="zmqdist-trace", daemon=True).start()
 
     def record(
@@ -90,6 +95,8 @@ class Trace:
         start, end = start_ns / 1e3, (end_ns or time.monotonic_ns()) / 1e3
         event = {"name": name, "pid": rank, "tid": threading.get_native_id(), "ts": start}
         with self._lock:
+            if len(self._events) >= _MOST_KEPT:
+                return
             if rank not in self._named:
                 self._named.add(rank)
                 label = {"name": f"rank {rank}"}
@@ -118,28 +125,42 @@ class Trace:
 
         return end
 
-    def flush(self) -> None:
+    def flush(self, seconds: float = 0) -> None:
+        """Write the events, unless the file stays locked for that long."""
         with self._lock:
-            events, waits, self._events, self._waits = self._events, self._waits, [], Counter()
-            if not events:
+            if self._flushing or not self._events:  # a signal handler's call may come in between
                 return
-            text = "".join(f",\n{json.dumps(event)}" for event in events).encode()
-            fcntl.lockf(self._fd, fcntl.LOCK_EX)
             try:
-                offset, summary = self._summary()
-                waits.update(summary["seconds_waited_for"])
-                data = text + _ending(waits)
-                os.posix_fallocate(self._fd, offset, len(data))  # on a full disk, change nothing
-                os.pwrite(self._fd, data, offset)
-                os.ftruncate(self._fd, offset + len(data))
-            except (OSError, ValueError):  # a trace is no reason to fail the job
-                return
+                self._flushing = True
+                with contextlib.suppress(OSError, ValueError):  # that is no reason to fail the job
+                    if self._lock_file(seconds):
+                        self._write()
             finally:
+                self._flushing = False
                 fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
     def verdict(self) -> str:
         """The summary so far, in a sentence."""
         return str(self._summary()[1]["text"])
+
+    def _lock_file(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while True:
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.001)
+
+    def _write(self) -> None:
+        events, waits, self._events, self._waits = self._events, self._waits, [], Counter()
+        offset, summary = self._summary()
+        waits.update(summary["seconds_waited_for"])
+        data = "".join(f",\n{json.dumps(event)}" for event in events).encode() + _ending(waits)
+        os.posix_fallocate(self._fd, offset, len(data))  # on a full disk, change nothing
+        os.pwrite(self._fd, data, offset)
+        os.ftruncate(self._fd, offset + len(data))
 
     def _is_first(self) -> bool:
         """Every user holds a shared lock of the other kind for as long as it lives."""
@@ -148,7 +169,8 @@ class Trace:
         except BlockingIOError:
             return False
         finally:
-            fcntl.flock(self._fd, fcntl.LOCK_SH)
+            with contextlib.suppress(BlockingIOError):  # a rank was stopped just here
+                fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return True
 
     def _summary(self) -> tuple[int, dict[str, Any]]:

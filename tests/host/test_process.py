@@ -1,6 +1,10 @@
 import os
 import resource
+import shutil
 import signal
+import subprocess
+
+import pytest
 
 from tests.failures.sandbox import state_of, until
 from zmqdist.host.process import Process
@@ -42,3 +46,25 @@ def test_a_process_that_cannot_be_seen_is_not_called_dead():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert not dead
+
+
+def test_a_pid_namespace_with_its_parents_proc_takes_nobody_for_dead(box):
+    prefix = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("needs the right to make namespaces")
+    script = box.write(
+        """
+        dist.init_process_group()
+        time.sleep(0.3 * RANK)
+        dist.barrier()
+        if RANK:
+            os._exit(0)
+        try:
+            dist.barrier()
+        except dist.PeerFailedError as error:
+            print(error.ranks)
+        """,
+        zmqdist=True,
+    )
+    result = box.job(2, script, prefix=prefix)
+    assert (result.returncode, result.stdout) == (0, "[0] [1]\n"), result.stderr

@@ -165,7 +165,9 @@ def test_a_call_that_gets_no_socket_leaves_nothing_for_shutdown_to_wait_for():
     def check():
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         rpc.rpc_sync(0, abs, (1,))
-        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 16, limits[1])
+        )
         try:
             with pytest.raises(Exception, match="open files"):
                 rpc.rpc_sync(1, id, (rpc.RRef(1),))

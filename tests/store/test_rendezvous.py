@@ -175,9 +175,9 @@ def test_ranks_that_do_not_fit_together_are_all_refused(script, claims, words):
 
 
 def test_a_second_job_at_a_live_address_is_refused(script):
-    first = script(REFUSED, variables(0, 1, 1), how={})
-    assert first.line() == "joined"
-    second = script(REFUSED, variables(0, 1, 1), how={})
+    first = [script(REFUSED, variables(rank, 2, 1), how={}) for rank in range(2)]
+    assert [rank.line() for rank in first] == ["joined"] * 2
+    second = script(REFUSED, variables(0, 2, 1), how={})
     assert "already in use" in second.line()
 
 

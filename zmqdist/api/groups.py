@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, NoReturn, cast
 
 from shm._core import Engine
@@ -189,9 +190,8 @@ def new_group(
     """
     del use_local_synchronization, device_id  # always local, always the CPU
     world = _member(None)
-    members = (
-        world._global_ranks if ranks is None else tuple(operator.index(rank) for rank in ranks)
-    )
+    listed = world._global_ranks if ranks is None else ranks
+    members = tuple(map(operator.index, islice(listed, world.size() + 1)))  # more cannot be right
     members = tuple(sorted(members)) if sort_ranks else members
     if len(set(members)) != len(members) or not set(members) <= set(world._global_ranks):
         raise ValueError(f"ranks must be distinct and below {world.size()}, not {list(members)}")

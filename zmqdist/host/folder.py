@@ -9,7 +9,7 @@ from typing import TypeVar
 import shm
 from shm.claim import abandoned, remove
 from zmqdist.errors import DistNetworkError
-from zmqdist.units import variable
+from zmqdist.host.variables import path_variable
 
 T = TypeVar("T")
 LOCK_SUFFIX = ".lock"
@@ -17,10 +17,10 @@ LOCK_SUFFIX = ".lock"
 
 def path() -> str:
     """Not under TMPDIR, which may differ between ranks or be too long for a socket's name."""
-    parent = variable("ZMQDIST_RUNTIME_DIR") or (
+    parent = path_variable("ZMQDIST_RUNTIME_DIR") or (
         "/tmp" if os.access("/tmp", os.W_OK) else "/dev/shm"
     )
-    return os.path.join(os.path.abspath(os.path.expanduser(parent)), f"zmqdist-{os.geteuid()}")
+    return os.path.join(os.path.normpath(parent), f"zmqdist-{os.geteuid()}")
 
 
 def create_inside(create: Callable[[], T]) -> T:

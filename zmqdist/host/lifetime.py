@@ -60,13 +60,41 @@ def ending_by_exception() -> bool:
     return os.getpid() in _exiting and getattr(sys, "last_value", None) is not None
 
 
-@atexit.register
 def close_all() -> None:
     _exiting.add(os.getpid())
     while _open:  # closing one may add another
         with contextlib.ExitStack() as stack:  # one that fails does not keep the rest open
             for closer in sorted(_open.copy(), key=lambda closer: closer.stage)[::-1]:
                 stack.callback(closer)
+
+
+class _ExitHandler:
+    """Closes after all the program's exit handlers, since those may still use what is open.
+
+    `atexit` runs the latest handler first, but drops its handlers only when all have run.
+    """
+
+    _called = False
+
+    def __call__(self) -> None:
+        self._called = True
+        _exiting.add(os.getpid())
+        if ending_by_exception() or _will_join_children():  # peers must not be kept waiting
+            close_all()
+
+    def __del__(self) -> None:
+        if self._called:
+            close_all()
+
+
+atexit.register(_ExitHandler())
+
+
+def _will_join_children() -> bool:
+    """multiprocessing's exit handler waits for them, and they may be waiting for this rank."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    children = multiprocessing.active_children() if multiprocessing else []
+    return any(not child.daemon for child in children)
 
 
 def _hook_multiprocessing() -> None:

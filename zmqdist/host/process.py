@@ -7,11 +7,13 @@ reports it only once the process's memory has been torn down, which can take lon
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import NamedTuple
 
 from zmqdist.host.machine import pid_namespace
 
+_UNKNOWN = -1
 _EXITING_OR_DUMPING_CORE = 0x4 | 0x200  # PF_EXITING | PF_DUMPCORE
 _STATE, _FLAGS, _START_TIME = 0, 6, 19  # fields of /proc/PID/stat, counted after the name
 
@@ -26,7 +28,7 @@ class Process(NamedTuple):
     @classmethod
     def of(cls, pid: int) -> Process:
         status = _status(pid)
-        return cls(pid, int(status[_START_TIME]) if status else -1, pid_namespace())
+        return cls(pid, int(status[_START_TIME]) if status else _UNKNOWN, pid_namespace())
 
     @classmethod
     def current(cls) -> Process:
@@ -40,15 +42,33 @@ class Process(NamedTuple):
             status = _status(self.pid)
         except OSError:  # out of descriptors, say; that tells nothing about the peer
             return False
+        if not status:
+            return not _exists(self.pid)
         return (
-            not status
-            or int(status[_START_TIME]) != self.started
+            self.started not in (_UNKNOWN, int(status[_START_TIME]))
             or status[_STATE] in b"ZX"
             or bool(int(status[_FLAGS]) & _EXITING_OR_DUMPING_CORE)
         )
 
 
+def _exists(pid: int) -> bool:
+    """For a process that /proc does not show. A zombie counts as alive here."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+@functools.cache
+def _proc_shows_our_ids(own_pid: int) -> bool:
+    """A new pid namespace may have kept its parent's /proc, where the same ids mean others."""
+    return os.readlink("/proc/self") == str(own_pid)
+
+
 def _status(pid: int) -> list[bytes]:
+    if not _proc_shows_our_ids(os.getpid()):
+        return []
     try:
         fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:

@@ -1,5 +1,6 @@
 """The environment variables that zmqdist reads, so that a misspelt one does not pass in silence."""
 
+import contextlib
 import os
 
 from zmqdist.units import to_bytes, variable
@@ -12,6 +13,31 @@ KNOWN = (
     "ZMQDIST_STORE",
     "ZMQDIST_TRACE",
 )
+_OFF, _ON = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
+_TRACE_NAME = "zmqdist-trace.json"
+
+
+def path_variable(name: str) -> str | None:
+    """A relative path is made absolute once, in the environment. It then means the same after
+    `chdir`, and in the processes that this one starts."""
+    path = variable(name)
+    if path and not os.path.isabs(path):
+        path = os.environ[name] = os.path.abspath(os.path.expanduser(path))
+    return path
+
+
+def trace_variable() -> str | None:
+    """The trace's file. A folder, which is made if it ends in a slash, gets one of a fixed name."""
+    text = variable("ZMQDIST_TRACE")
+    if text is None or text.lower() in _OFF:
+        return None
+    path = os.path.expanduser("." if text.lower() in _ON else text)
+    if path.endswith("/") or os.path.isdir(path):
+        with contextlib.suppress(OSError):  # opening the file will say what is wrong
+            os.makedirs(path, exist_ok=True)
+        path = os.path.join(path, _TRACE_NAME)
+    path = os.environ["ZMQDIST_TRACE"] = os.path.abspath(path)
+    return path
 
 
 def shm_threshold_variable() -> int | None:
@@ -23,7 +49,7 @@ def misspellings() -> list[str]:
     """A sentence for each variable that is nearly one of ours, or has a value that is not."""
     sentences = []
     portable = (variable("ZMQDIST_PORTABLE") or "0").lower()
-    if portable not in ("0", "false", "no", "off", "1", "true", "yes", "on"):
+    if portable not in _OFF + _ON:
         sentences.append(f"ZMQDIST_PORTABLE={portable} has no effect; write 1 or 0")
     for name in os.environ:
         if name.upper().startswith("ZMQ") and name not in KNOWN:

@@ -16,13 +16,14 @@ import msgspec
 from msgspec.msgpack import decode, encode
 
 import shm
+from shm import cgroup
 from zmqdist import __version__
 from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
 from zmqdist.host import folder
 from zmqdist.host.machine import host_id, usable_cores
 from zmqdist.host.process import Process
 from zmqdist.host.program import program_id
-from zmqdist.host.variables import misspellings
+from zmqdist.host.variables import misspellings, trace_variable
 from zmqdist.process_group.communicator import Communicator
 from zmqdist.process_group.failure_detector import FailureDetector
 from zmqdist.process_group.options import Options
@@ -157,7 +158,7 @@ def _attach(
 
 def _trace() -> Trace | None:
     """Only a traced job pays for importing the module."""
-    if not variable("ZMQDIST_TRACE"):
+    if not trace_variable():
         return None
     from zmqdist import trace
 
@@ -200,7 +201,8 @@ def _found(
     job.token = cards[0].nonce.hex()
     job.processes = {name: card.process for name, card in zip(global_ranks, cards, strict=True)}
     here = [rank for rank in facts if rank.host == host_id()]
-    job.oversubscribed = len(here) > len({core for rank in here for core in rank.cores})
+    cores = {core for rank in here for core in rank.cores}
+    job.oversubscribed = len(here) > min(len(cores), cgroup.cpu_quota())
     job.same_program = len({rank.program for rank in facts}) == 1
 
 

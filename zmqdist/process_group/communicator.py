@@ -14,6 +14,7 @@ from shm._core import Engine, Request
 from shm.requests import Collective, details, message
 from zmqdist.errors import DistBackendError, MismatchError
 from zmqdist.host.lifetime import Closer, Stage, ending_by_exception
+from zmqdist.host.threads import start_real_thread, threads_are_green
 from zmqdist.process_group.failure_detector import FailureDetector
 from zmqdist.process_group.mismatch import message_mismatch
 from zmqdist.process_group.work import Work
@@ -73,7 +74,7 @@ class Communicator:
     def _join_thread(self) -> None:
         """A callback that is still running gets more time at exit. Python would otherwise end its
         thread, which aborts the process if the callback is a torch future's."""
-        if (thread := self._thread) and not self.is_background_thread():
+        if (thread := self._thread) and not (self.is_background_thread() or threads_are_green()):
             thread.join(_JOIN_SECONDS)
             if thread.is_alive() and not ending_by_exception():
                 Closer(thread, Stage.SERVERS, lambda: thread.join(_EXIT_JOIN_SECONDS))
@@ -103,7 +104,7 @@ class Communicator:
         raise self.detector.timeout(details(request), seconds)
 
     def start_thread(self) -> None:
-        threading.Thread(target=self._serve, name="zmqdist-progress", daemon=True).start()
+        start_real_thread(self._serve, "zmqdist-progress")
 
     def trace(self, request: Request, error: BaseException | None) -> None:
         assert self._trace

@@ -82,7 +82,8 @@ class _ChainedFuture(Future[Any]):
             return True
         communicator = details(self._work).hooks
         if seconds is not None or not communicator.is_background_thread():
-            return super()._await(seconds)
+            # With no limit at all, gevent would take a wait for another thread for a deadlock.
+            return super()._await(1e9 if seconds is None else seconds)
         if super()._await(communicator.detector.seconds):
             return True
         raise DistTimeoutError(

@@ -15,6 +15,7 @@ from typing import Any
 
 from zmqdist import trace
 from zmqdist.host.lifetime import Closer, Stage
+from zmqdist.host.threads import is_held
 from zmqdist.rpc import crew, current, failures, messages
 from zmqdist.rpc.calls import Call, Calls
 from zmqdist.rpc.forks import Forks
@@ -34,6 +35,7 @@ from zmqdist.wire.requester import DisconnectedError, Resume
 from zmqdist.wire.switchboard import Switchboard
 
 _PARTING_SECONDS = 0.2  # for handlers that are still running when the agent closes
+_MOST_BLOCKING_SOCKETS = 8  # further handlers that wait share one socket, and need no descriptors
 
 Function = Callable[..., Any]
 Args = Sequence[Any]
@@ -66,6 +68,15 @@ class Agent:
 
     def seconds_for(self, timeout: Timeout) -> float:
         return self._default_seconds if timeout == -1 else to_seconds(timeout)
+
+    def refuse_if_nested(self) -> None:
+        """The threads that would answer a signal handler's call need the locks that it holds."""
+        if (
+            is_held(self.calls.lock)
+            or is_held(self.references.lock)
+            or self.switchboard.is_in_use()
+        ):
+            raise RuntimeError("RPC is in use by the call that this one has interrupted")
 
     def census(self) -> dict[str, int]:
         """What is being kept for somebody. All zeros once a job's work is done and dropped."""
@@ -109,10 +120,19 @@ class Agent:
         seconds: float,
         urgent: bool = False,
     ) -> Any:
+        crew.refuse_if_too_deep()
         depth = crew.URGENT if urgent else crew.depth()
         call, head, frames, listings = self._prepare(to, function, args, kwargs, seconds, depth)
-        if listings or to.gone:
+        shares_socket = self.crew.blocked >= _MOST_BLOCKING_SOCKETS and crew.is_serving()
+        if listings or to.gone or shares_socket:
             return self._post(call, head, frames, listings).wait()
+        try:
+            return self._request(call, head, frames)
+        finally:
+            self.calls.awaited.discard(call)  # wherever Ctrl-C came, shutdown must not wait for it
+
+    def _request(self, call: Call, head: Head, frames: list[Any]) -> Any:
+        to = call.to
 
         def check() -> None:
             if error := self._obstacle(call):
@@ -161,6 +181,7 @@ class Agent:
     ) -> tuple[Call, Head, list[Any], list[Future[Any]]]:
         if self._refusal:
             raise self._refusal()
+        self.refuse_if_nested()
         scope = None if own else current.scope.get()
         scope = None if scope is None or scope.closed else scope
         call = Call(to, function, seconds, scope, awaited=not own)
@@ -184,11 +205,15 @@ class Agent:
         self, call: Call, head: Head, frames: list[Any], listings: list[Future[Any]]
     ) -> Future[Any]:
         future = call.future = Future()
-        self.calls.add(call)
-        if listings:  # the caller does not wait for those, and may overwrite its arrays at once
-            self._send_after(listings, call, head, [bytes(frame) for frame in frames])
-        else:
-            self._send(call, head, frames)
+        try:
+            self.calls.add(call)
+            if listings:  # the caller does not wait for those, and may overwrite its arrays at once
+                self._send_after(listings, call, head, [bytes(frame) for frame in frames])
+            else:
+                self._send(call, head, frames)
+        except BaseException:
+            self.calls.awaited.discard(call)  # wherever Ctrl-C came, shutdown must not wait for it
+            raise
         return future
 
     def _send_after(self, listings: list[Future[Any]], *message: Any) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import select
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from zmqdist.api import groups
+from zmqdist.host.threads import threads_are_green
 from zmqdist.rpc import crew, current
 from zmqdist.rpc.agent import Agent
 from zmqdist.rpc.future import Future
@@ -13,7 +15,6 @@ from zmqdist.rpc.options import RpcBackendOptions, check_backend
 from zmqdist.rpc.rref import RRef
 from zmqdist.rpc.workers import WorkerInfo, check_name
 from zmqdist.store.base import Store
-from zmqdist.store.hash import HashStore
 from zmqdist.store.rendezvous import find_place
 from zmqdist.units import Timeout, to_seconds
 
@@ -39,6 +40,10 @@ def init_rpc(
     """
     if current.agent:
         raise RuntimeError("RPC is already initialized; call shutdown() first")
+    if threads_are_green() or not hasattr(select, "epoll"):
+        raise RuntimeError(
+            "RPC needs real threads and epoll; call gevent's patch_all(thread=False, select=False)"
+        )
     check_name(name)
     check_backend(backend)
     options = rpc_backend_options or RpcBackendOptions()
@@ -56,7 +61,7 @@ def init_rpc(
         size = groups.get_world_size() if size == -1 else size
     if url is None or url.strip().lower() == "env://":
         if size == 1:
-            url, store, rank = None, HashStore(), 0 if rank == -1 else rank
+            rank = 0 if rank == -1 else rank
         elif groups.is_initialized():
             url, store = None, groups.default_store()
     seconds = max(to_seconds(options.rpc_timeout), _LEAST_START_SECONDS)
@@ -73,6 +78,7 @@ def shutdown(graceful: bool = True, timeout: Timeout = 0) -> None:
     """Stop this worker. If `graceful`, first keep serving until every worker has called this and
     no call is under way anywhere. Workers that have died are not waited for."""
     agent, seconds = current.require(), to_seconds(timeout)
+    agent.refuse_if_nested()
     if graceful:
         refuse_in_handler()
     try:

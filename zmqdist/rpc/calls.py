@@ -71,19 +71,19 @@ class Calls:
         """The users' calls that shutdown waits for: neither timed out, nor done with callbacks."""
         self._open: dict[bytes, Call] = {}
         self._serials = itertools.count(1)
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
         self._next_deadline = math.inf
 
     def __len__(self) -> int:
         """The users' calls that have had no reply."""
-        with self._lock:
+        with self.lock:
             return sum(call.awaited for call in self._open.values())
 
     def add(self, call: Call) -> None:
         call.label = next(self._serials).to_bytes(8, "little")
         if call.scope:
             call.scope.call_begins(call.to.rank)
-        with self._lock:
+        with self.lock:
             self._open[call.label] = call
             if call.awaited:
                 self.begun += 1
@@ -93,12 +93,12 @@ class Calls:
 
     def take(self, label: bytes) -> Call | None:
         """Whoever takes a call must `end` it."""
-        with self._lock:
+        with self.lock:
             return self._open.pop(label, None)
 
     def open_to(self, to: Peer | None = None) -> list[Call]:
         """The asynchronous ones; a blocking call looks after itself."""
-        with self._lock:
+        with self.lock:
             return [c for c in self._open.values() if c.future and to in (None, c.to)]
 
     def end_if_open(self, call: Call, error: BaseException | None = None) -> None:
@@ -130,7 +130,7 @@ class Calls:
         """Each is returned once, and stays open."""
         if now < self._next_deadline:
             return []
-        with self._lock:
+        with self.lock:
             timed = [call for call in self._open.values() if call.future and not call.overdue]
             for call in timed:
                 call.overdue = call.deadline <= now

@@ -18,6 +18,8 @@ from contextvars import ContextVar
 URGENT = -1
 """The depth of replies and of the agent's own calls, which never wait for a place."""
 
+MOST_NESTED = 500
+
 _GLANCE_SECONDS = 0.002  # how often the stand-by looks at a busy leader
 _GLANCES_BEFORE_SLEEP = 20
 _SPARE_SECONDS = 5.0
@@ -54,10 +56,21 @@ def is_serving() -> bool:
     return isinstance(threading.current_thread(), _Member)
 
 
+def refuse_if_too_deep() -> None:
+    """Each handler in a chain of nested calls holds a thread."""
+    thread = threading.current_thread()
+    if (
+        isinstance(thread, _Member)
+        and min(thread.depth + 1, len(thread.crew._started)) > MOST_NESTED
+    ):
+        raise RecursionError(f"RPCs are nested more than {MOST_NESTED} deep on one worker")
+
+
 def blocking() -> contextlib.AbstractContextManager[None]:
     """Wrap every wait for another worker in this."""
     thread = threading.current_thread()
     if isinstance(thread, _Member) and not thread.blocked:
+        refuse_if_too_deep()
         return thread.crew._step_aside(thread)
     return _NOT_A_MEMBER
 
@@ -73,6 +86,8 @@ class Crew:
     ) -> None:
         self.unfinished = self.finished = 0
         """Jobs other than urgent ones."""
+        self.blocked = 0
+        """The jobs that are waiting for another worker."""
         self._limit, self._listen, self._wake = limit, listen, wake
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -81,7 +96,7 @@ class Crew:
         self._urgent: deque[Job] = deque()
         self._queues: dict[int, deque[Job]] = {}
         self._started: Counter[int] = Counter()
-        self._running = self._blocked = self._spare = 0
+        self._running = self._spare = 0
         self._leader: _Member | None = None
         self._leader_jobs = 0
         self._leader_is_busy = self._stand_by_sleeps = self._stopped = False
@@ -166,7 +181,7 @@ class Crew:
                         _depth.set(me.depth + 1)
                     job()
                 else:
-                    room = self._blocked > 0 or self.unfinished < _MOST_QUEUED
+                    room = self.blocked > 0 or self.unfinished < _MOST_QUEUED
                     self._listen(not overdue, room)
             except BaseException:
                 _log.exception("an RPC thread met an error of its own")
@@ -218,7 +233,7 @@ class Crew:
         with self._lock:
             me.blocked = True
             self._running -= counted
-            self._blocked += 1
+            self.blocked += 1
             if self._leader is me:
                 self._leader = None
                 self._changed.notify()
@@ -231,4 +246,4 @@ class Crew:
             with self._lock:
                 me.blocked = False
                 self._running += counted
-                self._blocked -= 1
+                self.blocked -= 1

@@ -1,14 +1,18 @@
 """Carries an exception to the caller: as its own type, with the remote traceback in its text."""
 
-import contextlib
 import pickle
+import threading
 import traceback
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from zmqdist.pickling import pack, unpack
 
 _OURS = ("zmqdist.rpc.", "zmqdist.futures")
 _ON = "\n\nOn worker "
+_LONGEST_HISTORY = 20_000  # characters, after which further workers add no traceback
+T = TypeVar("T")
 
 
 class Failure(NamedTuple):
@@ -28,28 +32,31 @@ class _Verbatim(str):
 
 
 def describe(error: BaseException, worker: str, same_program: bool) -> Failure:
-    frames = error.__traceback__
-    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(_OURS):
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
+    """Whatever the exception's own methods raise, this raises nothing."""
+    message = _attempt(lambda: str.__str__(str(error)), "<its __str__ failed>")
+    kind = type(error)
     forms = []
-    if isinstance(error, Exception):  # SystemExit and its kin would end the caller
-        kind = type(error)
-        for form in (error, (kind, error.args, vars(error)), (kind, (_message(error),), {})):
-            with contextlib.suppress(Exception):
-                stream, buffers = pack(form, same_program)
-                forms.append(pickle.dumps((stream, [bytearray(buffer) for buffer in buffers])))
-    only_passed_on = frames is None and _ON in _message(error)
-    origin = "" if only_passed_on else f"\n\nOn {worker}:\n{text.rstrip()}"
-    return Failure(_message(error), origin, forms, type(error).__name__)
+    if issubclass(kind, Exception):  # SystemExit and its kin would end the caller
+        makers: list[Callable[[], object]] = [
+            lambda: error,
+            lambda: (kind, error.args, vars(error)),
+            lambda: (kind, (message,), {}),
+        ]
+        forms = [_attempt(partial(_pickled, make, same_program), b"") for make in makers]
+    origin = _attempt(lambda: _origin(error, message, worker), f"\n\nOn {worker}")
+    return Failure(message, origin, list(filter(None, forms)), kind.__name__)
 
 
 def rebuild(failure: Failure) -> Exception:
+    def from_pickle(form: bytes) -> Exception | None:
+        error = _from_form(unpack(*pickle.loads(form)))
+        if str(error) == failure.message or form is failure.forms[-1]:
+            return _with_text(error, failure.message + failure.origin)
+        return None
+
     for form in failure.forms:
-        with contextlib.suppress(Exception):
-            error = _from_form(unpack(*pickle.loads(form)))
-            if str(error) == failure.message or form is failure.forms[-1]:
-                return _with_text(error, failure.message + failure.origin)
+        if (error := _attempt(partial(from_pickle, form), None)) is not None:
+            return error
     return RuntimeError(f"{failure.kind}: {failure.message}{failure.origin}")
 
 
@@ -58,11 +65,32 @@ def duplicate(error: BaseException) -> Exception:
     return rebuild(describe(error, "", True)._replace(origin=""))
 
 
-def _message(error: BaseException) -> str:
+def _attempt(function: Callable[[], T], otherwise: T) -> T:
+    """For code that runs an exception's own methods. Only a real Ctrl-C gets through."""
     try:
-        return str(error)
-    except Exception:
-        return "<its __str__ failed>"
+        return function()
+    except BaseException as raised:
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main and isinstance(raised, KeyboardInterrupt):
+            raise
+        return otherwise
+
+
+def _pickled(make: Callable[[], object], same_program: bool) -> bytes:
+    stream, buffers = pack(make(), same_program)
+    return pickle.dumps((stream, [bytearray(buffer) for buffer in buffers]))
+
+
+def _origin(error: BaseException, message: str, worker: str) -> str:
+    """An error that comes up through nested calls has the deeper tracebacks in its message."""
+    frames = error.__traceback__
+    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(_OURS):
+        frames = frames.tb_next
+    first_part, passed_on, _ = message.partition(_ON)
+    if passed_on and (frames is None or len(message) > _LONGEST_HISTORY):
+        return ""
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return f"\n\nOn {worker}:\n{text.replace(message, first_part).rstrip()}"
 
 
 def _from_form(form: Any) -> Exception:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import io
 import pickle
 import sys
 import types
@@ -15,6 +16,7 @@ import cloudpickle
 import msgspec
 
 from shm.pool import Loan
+from zmqdist.closures import NAMED_KINDS, ClosurePickler, find
 from zmqdist.pickling import Packer, is_plain_tensor, unpack
 from zmqdist.rpc.current import Scope
 from zmqdist.rpc.references import Id, Ticket
@@ -57,10 +59,10 @@ class _RpcPacker(Packer):
         self._main_names = to.main_names
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.FunctionType | type):
+        if isinstance(value, NAMED_KINDS):
             if value.__module__ == "__main__" and self._main_names is not None:
-                name = value.__qualname__
-                if _in_main(name) is value:
+                name = getattr(value, "__qualname__", "")
+                if find("__main__", name) is value:
                     if name.partition(".")[0] in self._main_names:
                         return NotImplemented
                     return _own_or_copy, (name, _copy_of(value))
@@ -76,22 +78,17 @@ def _arrived(index: int) -> RRef[Any]:
     return _arriving.get()[index]
 
 
-def _in_main(name: str) -> Any:
-    found: Any = sys.modules["__main__"]
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found
-
-
 def _copy_of(value: Any) -> bytes | None:
     with contextlib.suppress(Exception):
-        return bytes(cloudpickle.dumps(value))
+        file = io.BytesIO()
+        ClosurePickler(file).dump(value)
+        return file.getvalue()
     return None
 
 
 def _own_or_copy(name: str, copy: bytes | None) -> Any:
     """For what was defined after `init_rpc`: the receiver may have got there too, or never will."""
-    if (own := _in_main(name)) is not None:
+    if (own := find("__main__", name)) is not None:
         return own
     if copy is None:
         raise AttributeError(f"__main__ has no {name!r} here; define it before init_rpc()")

@@ -46,7 +46,7 @@ class References:
         """Filled by finalizers, which may take no lock."""
         self._rank = rank
         self._serials = itertools.count()
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
         self._entries: weakref.WeakValueDictionary[Id, Entry] = weakref.WeakValueDictionary()
         self._forked: dict[Id, Entry] = {}
         self._gone: set[int] = set()
@@ -60,7 +60,7 @@ class References:
     def entry(self, id: Id) -> Entry:
         """Any mention may come before the call that makes the value. The creator's fork has the
         entry's own id, and is listed from the start."""
-        with self._lock:
+        with self.lock:
             entry = self._entries.get(id)
             if entry is None:
                 entry = self._entries[id] = Entry(id)
@@ -71,12 +71,12 @@ class References:
             return entry
 
     def add_fork(self, entry: Entry, fork: Id, holder: int) -> None:
-        with self._lock:
+        with self.lock:
             if holder not in self._gone:
                 entry.forks[fork], self._forked[entry.id] = holder, entry
 
     def drop_fork(self, id: Id, fork: Id) -> None:
-        with self._lock:
+        with self.lock:
             entry = self._forked.get(id)
             if entry and entry.forks.pop(fork, None) is not None and not entry.forks:
                 del self._forked[id]
@@ -85,7 +85,7 @@ class References:
     def forget(self, worker: int) -> list[tuple[Ticket, int]]:
         """Drop a dead worker's forks. Returns those that it made for others, and their holders:
         it may have died before sending them."""
-        with self._lock:
+        with self.lock:
             self._gone.add(worker)
             entries = list(self._entries.values())
             forks = [(e.id, fork, holder) for e in entries for fork, holder in e.forks.items()]
@@ -101,7 +101,7 @@ class References:
         return doubtful
 
     def close(self, error: Exception) -> None:
-        with self._lock:
+        with self.lock:
             entries, self._forked = list(self._entries.values()), {}
         for entry in entries:
             entry.value._offer(None, error)

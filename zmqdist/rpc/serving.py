@@ -18,6 +18,7 @@ class Request:
     def __init__(self, agent: Agent, envelope: list[memoryview], arrival: Arrival) -> None:
         self._agent, self._envelope, self._arrival = agent, envelope, arrival
         self._scope: current.Scope | None = None
+        self._answered = False
         creates = arrival.head.creates
         self._entry = agent.references.entry(creates) if creates else None
         if self._entry:
@@ -31,13 +32,13 @@ class Request:
                 self._scope = pickle.loads(self._arrival.head.scope)
                 token = current.scope.set(self._scope)
             result = self._run()
+            if type(result) is Later:
+                result.future.add_done_callback(self._finish_with)
+                return
         except BaseException as error:
             self._finish(None, error)
         else:
-            if type(result) is Later:
-                result.future.add_done_callback(self._finish_with)
-            else:
-                self._finish(result, None)
+            self._finish(result, None)
         finally:
             if token:
                 current.scope.reset(token)
@@ -48,7 +49,7 @@ class Request:
         return run(messages.named(*name) if name else function, args, kwargs)
 
     def _finish_with(self, future: Any) -> None:
-        if isinstance(future, Future):  # raising its error would tie this request to it
+        if issubclass(type(future), Future):  # raising its error would tie this request to it
             self._finish(future._value, future._error)
             return
         try:
@@ -59,6 +60,9 @@ class Request:
             self._finish(result, None)
 
     def _finish(self, result: Any, error: BaseException | None) -> None:
+        if self._answered:  # a future of the handler's own making may call back twice
+            return
+        self._answered = True
         if self._entry:  # the value stays here, and the creator only learns that it has been made
             entry, self._entry = self._entry, None
             # A copy, because the original's traceback would keep the arguments for as long.
@@ -66,7 +70,7 @@ class Request:
             result = error = None
         try:
             self._answer(result if error is None else self._describe(error), error is not None)
-        except Exception as unpicklable:
+        except BaseException as unpicklable:
             self._answer(self._describe(unpicklable), failed=True)
 
     def _copy(self, error: BaseException) -> Exception:

@@ -6,7 +6,6 @@ import operator
 import os
 import re
 import sys
-import types
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +13,14 @@ import msgspec
 
 from shm.pool import Borrower, Lender
 from zmqdist import __version__
-from zmqdist.errors import DistBackendError, PeerFailedError, name_ranks
+from zmqdist.closures import NAMED_KINDS
+from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
 from zmqdist.host.machine import host_id
 from zmqdist.host.process import Process
 from zmqdist.host.program import program_id
 from zmqdist.store.meeting import Meeting
 from zmqdist.store.rendezvous import Place
-from zmqdist.wire.endpoint import ipc_path
+from zmqdist.wire.endpoint import check_not_removed, ipc_path
 from zmqdist.wire.requester import Requester
 
 _NAME = "[A-Za-z0-9_:-]{1,127}"
@@ -76,6 +76,10 @@ class Peer:
         return self._process.is_dead() or not os.path.exists(ipc_path(self.endpoint) or "")
 
     def failure(self, what: str) -> PeerFailedError:
+        try:
+            check_not_removed(self.endpoint)
+        except DistNetworkError as error:
+            return PeerFailedError(f"{what} failed: {self} cannot be reached: {error}", [self.rank])
         fate = "died" if self._process.is_dead() else "shut down"
         return PeerFailedError(f"{what} failed: {self} has {fate}", [self.rank])
 
@@ -116,7 +120,7 @@ class Roster:
 
 def _main_names() -> list[str]:
     namespace = vars(sys.modules["__main__"]).copy()
-    return [k for k, value in namespace.items() if isinstance(value, types.FunctionType | type)]
+    return [k for k, value in namespace.items() if isinstance(value, NAMED_KINDS)]
 
 
 def _check_together(cards: list[_Card]) -> None:

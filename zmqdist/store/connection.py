@@ -17,6 +17,7 @@ from zmqdist.store.protocol import (
     encode_request,
 )
 from zmqdist.store.server import Welcome
+from zmqdist.wire.endpoint import check_not_removed
 from zmqdist.wire.requester import DisconnectedError, Requester
 
 _GRACE = 1.0  # the server reports timeouts, since it knows what is missing; this is for its silence
@@ -30,7 +31,11 @@ class Connection:
         self._requester = Requester(endpoint)
         self._name = os.urandom(8).hex()
         self._ended: str | None = None
-        self.welcome = self._say_hello(seconds, worker)
+        try:
+            self.welcome = self._say_hello(seconds, worker)
+        except BaseException:
+            self._requester.close()
+            raise
 
     def execute(self, request: Request, grace: float = _GRACE) -> Any:
         request.server = self.welcome.server
@@ -49,6 +54,7 @@ class Connection:
             try:
                 return decode_reply(self._requester.request([encode_request(request)], check)[0])
             except (DisconnectedError, StoreGoneError):
+                check_not_removed(self.endpoint)
                 self._end("is gone: its server has stopped or died")
         raise StoreGoneError(f"the store at {self.endpoint} {self._ended}")
 
@@ -69,6 +75,7 @@ class Connection:
 
         def check() -> None:
             if time.monotonic() > deadline:
+                check_not_removed(self.endpoint)
                 raise DistNetworkError(
                     f"timeout after {seconds:g} s: no zmqdist store answers at {self.endpoint}; "
                     "check the address, and that its host has started"

@@ -11,15 +11,21 @@ import stat
 import struct
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from shm._core import sleep_on, wake
 from shm.claim import remove
 from zmqdist.errors import DistStoreError
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.store.base import Store
-from zmqdist.store.protocol import Request, decode_request, encode_request
+from zmqdist.store.protocol import (
+    Request,
+    StoreTimeoutError,
+    decode_request,
+    encode_request,
+    nested_call,
+)
 from zmqdist.store.table import WRITES, Blocked, Table
 
 _MAGIC = b"zmqdist1"
@@ -27,6 +33,9 @@ _HEADER = struct.Struct("<8sQII")
 _LENGTH = struct.Struct("<I")
 _TURN, _PRESENCE = 0, 1  # the bytes that are locked: by one user at a time, and by all of them
 _LONGEST_SLEEP = 0.25  # a wake-up does not reach another host, or a thread that Ctrl-C is for
+_LEAST_LOCK_SECONDS = 1.0  # a healthy user may hold the lock for longer than a very short timeout
+_LONGEST_PAUSE = 0.005
+T = TypeVar("T")
 
 
 class FileStore(Store):
@@ -39,7 +48,15 @@ class FileStore(Store):
     def __init__(self, file_name: str | os.PathLike[str], world_size: int = -1) -> None:
         self.path = os.fspath(file_name)
         path = os.path.abspath(os.path.expanduser(self.path))
-        self._handle = _Handle(_Log(path, operator.index(world_size)))
+        self._handle = _Handle(_Log(path, operator.index(world_size), self._seconds))
+
+    @classmethod
+    def _with_timeout(cls, path: str, seconds: float) -> FileStore:
+        """The timeout covers opening it too."""
+        store = cls.__new__(cls)
+        store._seconds = seconds
+        cls.__init__(store, path)
+        return store
 
     def close(self) -> None:
         if not self._is_clone:
@@ -47,9 +64,9 @@ class FileStore(Store):
 
     def _execute(self, request: Request) -> Any:
         deadline = time.monotonic() + request.timeout
-        log = self._handle.log()
+        log = self._handle.log(request.timeout)
         while True:
-            result, end = log.apply(request)
+            result, end = log.apply(request, deadline - time.monotonic())
             if not isinstance(result, Blocked):
                 return result
             left = deadline - time.monotonic()
@@ -64,9 +81,9 @@ class _Handle:
     def __init__(self, log: _Log) -> None:
         self._adopt(log)
 
-    def log(self) -> _Log:
+    def log(self, seconds: float) -> _Log:
         if self._pid != os.getpid():
-            self._adopt(_Log(self._log.path, self._log.world_size, counted=False))
+            self._adopt(_Log(self._log.path, self._log.world_size, seconds, counted=False))
         return self._log
 
     def _adopt(self, log: _Log) -> None:
@@ -91,32 +108,37 @@ _this_thread = _ThisThread()
 
 
 class _Log:
-    def __init__(self, path: str, world_size: int, counted: bool = True) -> None:
+    def __init__(self, path: str, world_size: int, seconds: float, counted: bool = True) -> None:
         self.path, self.world_size = path, world_size
         self._counted = counted
         self._fd: int = -1
         self._threads = threading.RLock()
         self._table, self._replayed = Table(), _HEADER.size
-        while not self._open():
+        while not self._open(seconds):
             pass
         with open(f"/proc/self/fd/{self._fd}", "r+b") as again:  # a mapping of _fd keeps its locks
             self._end_word = memoryview(mmap.mmap(again.fileno(), _HEADER.size))[len(_MAGIC) :]
 
-    def apply(self, request: Request) -> tuple[Any, int]:
+    def apply(self, request: Request, seconds: float) -> tuple[Any, int]:
         """The result, and where the log ended then."""
-        with self._turn():
+
+        def action() -> tuple[Any, int]:
             header = self._header()
+            table, replayed = self._table, self._replayed
+            # If anything interrupts this, the table may be ahead of the file, and is built anew.
+            self._table, self._replayed = Table(), _HEADER.size
+            self._replay(table, replayed, header.end)
             try:
-                self._replay(header.end)
-                result = self._table.apply(request)
-                if request.op in WRITES and not isinstance(result, Blocked):
-                    self._append(request, header)
+                result = table.apply(request)
             except DistStoreError:
+                self._table, self._replayed = table, header.end
                 raise
-            except BaseException:  # the table may be ahead of the file
-                self._table, self._replayed = Table(), _HEADER.size
-                raise
-            return result, self._replayed
+            writes = request.op in WRITES and not isinstance(result, Blocked)
+            end = self._append(request, header) if writes else header.end
+            self._table, self._replayed = table, end
+            return result, end
+
+        return self._in_turn(action, seconds)
 
     def sleep_past(self, end: int, seconds: float) -> None:
         sleep_on(self._end_word, end % 2**32, seconds)
@@ -125,13 +147,8 @@ class _Log:
         if _this_thread.in_turn:  # the garbage collector calls, and the turn would never come
             _this_thread.to_close.append(self)
             return
-        with contextlib.suppress(DistStoreError), self._turn():
-            header = self._header()
-            self._write_header(header._replace(users_open=header.users_open - self._counted))
-            last = self._is_alone() and header.users_ever >= self.world_size
-            if last and os.fstat(self._fd).st_nlink:
-                remove(self.path)
-            self._lock(fcntl.F_UNLCK, _PRESENCE)
+        with contextlib.suppress(DistStoreError):
+            self._in_turn(self._leave, 0)
         with self._threads:
             self.disown()
 
@@ -141,7 +158,7 @@ class _Log:
         if fd >= 0:
             os.close(fd)
 
-    def _open(self) -> bool:
+    def _open(self, seconds: float) -> bool:
         """False if the last user removed the file just as we came."""
         try:
             self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -149,8 +166,7 @@ class _Log:
             raise DistStoreError(f"cannot open the store {self.path}: {error.strerror}") from None
         joined = False
         try:
-            with self._turn():
-                joined = self._join()
+            joined = self._in_turn(self._join, seconds)
         finally:
             if not joined:
                 os.close(self._fd)
@@ -170,22 +186,32 @@ class _Log:
         self._lock(fcntl.F_RDLCK, _PRESENCE)
         return True
 
-    def _replay(self, end: int) -> None:
-        while self._replayed < end:
-            (length,) = _LENGTH.unpack(os.pread(self._fd, _LENGTH.size, self._replayed))
-            record = os.pread(self._fd, length, self._replayed + _LENGTH.size)
-            self._table.apply(decode_request(memoryview(record)))
-            self._replayed += _LENGTH.size + length
+    def _leave(self) -> None:
+        header = self._header()
+        self._write_header(header._replace(users_open=header.users_open - self._counted))
+        last = self._is_alone() and header.users_ever >= self.world_size
+        if last and os.fstat(self._fd).st_nlink:
+            remove(self.path)
+        self._lock(fcntl.F_UNLCK, _PRESENCE)
 
-    def _append(self, request: Request, header: _Header) -> None:
+    def _replay(self, table: Table, start: int, end: int) -> None:
+        while start < end:
+            (length,) = _LENGTH.unpack(os.pread(self._fd, _LENGTH.size, start))
+            table.apply(
+                decode_request(memoryview(os.pread(self._fd, length, start + _LENGTH.size)))
+            )
+            start += _LENGTH.size + length
+
+    def _append(self, request: Request, header: _Header) -> int:
+        """Returns where the log ends now."""
         record = encode_request(request)
         unwritten, end = memoryview(_LENGTH.pack(len(record)) + record), header.end
         while unwritten:
             written = os.pwrite(self._fd, unwritten, end)
             unwritten, end = unwritten[written:], end + written
         self._write_header(header._replace(end=end))
-        self._replayed = end
         wake(self._end_word)
+        return end
 
     def _header(self) -> _Header:
         data = os.pread(self._fd, _HEADER.size, 0)
@@ -199,29 +225,51 @@ class _Log:
     def _write_header(self, header: _Header) -> None:
         os.pwrite(self._fd, _HEADER.pack(*header), 0)
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _in_turn(self, action: Callable[[], T], seconds: float) -> T:
+        """Call `action` with the file locked. The kernel's own wait for a lock has no timeout."""
+        start = time.monotonic()
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                return self._try_turn(action)
+            waited = time.monotonic() - start
+            if waited >= max(seconds, _LEAST_LOCK_SECONDS):
+                raise StoreTimeoutError(
+                    f"timeout after {waited:.2g} s: another process holds the lock on the store "
+                    f"{self.path}, and may have been stopped"
+                )
+            time.sleep(min(waited, _LONGEST_PAUSE))
+
+    def _try_turn(self, action: Callable[[], T]) -> T:
+        unlock = _lock_request(fcntl.F_UNLCK, _TURN)
+        if _this_thread.in_turn:
+            raise nested_call()
         with self._threads:
             if self._fd < 0:
                 raise DistStoreError(f"the store {self.path} is closed")
             try:
                 _this_thread.in_turn = True
                 self._lock(fcntl.F_WRLCK, _TURN)
-                yield
+                return action()
+            except BlockingIOError:
+                raise
             except OSError as error:
                 raise DistStoreError(f"cannot use the store {self.path}: {error}") from None
             finally:
-                self._lock(fcntl.F_UNLCK, _TURN)
-                _this_thread.in_turn = False
+                try:  # with no Python call before it, at which a signal handler could raise
+                    fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, unlock)
+                finally:
+                    _this_thread.in_turn = False
                 while _this_thread.to_close:
                     _this_thread.to_close.pop().close()
 
     def _is_alone(self) -> bool:
         return self._lock(fcntl.F_WRLCK, _PRESENCE, fcntl.F_OFD_GETLK) == fcntl.F_UNLCK
 
-    def _lock(self, kind: int, byte: int, command: int = fcntl.F_OFD_SETLKW) -> int:
+    def _lock(self, kind: int, byte: int, command: int = fcntl.F_OFD_SETLK) -> int:
         """These locks belong to the open file, so two stores in one process exclude each other."""
-        answer = fcntl.fcntl(
-            self._fd, command, struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, 1, 0)
-        )
+        answer = fcntl.fcntl(self._fd, command, _lock_request(kind, byte))
         return int(struct.unpack_from("h", answer)[0])
+
+
+def _lock_request(kind: int, byte: int) -> bytes:
+    return struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, 1, 0)

@@ -92,7 +92,8 @@ class Meeting:
         expected: Sequence[Process] = (),
     ) -> None:
         self._place = place
-        self._store = PrefixStore(f"zmqdist/{place.job}/{topic}", place.store)
+        self._store = PrefixStore(f"zmqdist/{place.job}/{topic}", place.store).clone()
+        self._store.set_timeout(max(seconds, _GRACE))
         self._title = f"rendezvous for {topic.partition('/')[0]}"
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from zmqdist.errors import DistStoreError
 from zmqdist.store.protocol import Request
-from zmqdist.wire.router import Message
+from zmqdist.wire.router import Message, Origin
 
 _MOST_PER_CONNECTION = 256
 
@@ -16,6 +16,7 @@ _MOST_PER_CONNECTION = 256
 @dataclass(eq=False)
 class Parked:
     message: Message
+    origin: Origin
     request: Request
     deadline: float
     key: str | None = None  # what it waits for now
@@ -39,10 +40,7 @@ class Parking:
             )
         self._per_connection[parked.message.sender] += 1
         if len(self._by_deadline) >= self._compact_at:
-            self._by_deadline = sorted(
-                entry for entry in self._by_deadline if entry.key is not None
-            )
-            self._compact_at = 64 + 2 * len(self._by_deadline)
+            self._compact()
         heapq.heappush(self._by_deadline, parked)
 
     def wait_for(self, parked: Parked, key: str) -> None:
@@ -70,6 +68,17 @@ class Parking:
             parked = heapq.heappop(self._by_deadline)
             if parked.key is not None:
                 yield parked
+
+    def drop_abandoned(self) -> None:
+        """Dismiss the requests whose clients have gone."""
+        for parked in self._by_deadline:
+            if parked.key is not None and parked.origin.has_closed():
+                self.dismiss(parked)
+        self._compact()
+
+    def _compact(self) -> None:
+        self._by_deadline = sorted(entry for entry in self._by_deadline if entry.key is not None)
+        self._compact_at = 64 + 2 * len(self._by_deadline)
 
     def _forget_key(self, parked: Parked) -> None:
         if parked.key is not None:

@@ -53,6 +53,11 @@ _decode_request = msgspec.msgpack.Decoder(Request).decode
 _decode_reply = msgspec.msgpack.Decoder(tuple[Status, Any]).decode
 
 
+def nested_call() -> DistStoreError:
+    """For a signal handler or a finalizer that runs in the middle of a change to the contents."""
+    return DistStoreError("the store is in use by the call that this one has interrupted")
+
+
 def check_size(what: str, size: int, limit: int, error: type[Exception] = ValueError) -> None:
     if size > limit:
         raise error(f"{what} of {size:,} bytes is over the store's limit of {format_bytes(limit)}")
@@ -93,7 +98,7 @@ def encode_result(result: object) -> bytes:
 
 
 def encode_error(error: DistError) -> bytes:
-    status = next(status for status, kind in _ERRORS.items() if isinstance(error, kind))
+    status = next((s for s, kind in _ERRORS.items() if isinstance(error, kind)), Status.ERROR)
     return _PREFIX + _encode((status, str(error)))
 
 

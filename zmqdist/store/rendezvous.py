@@ -3,18 +3,21 @@
 import contextlib
 import operator
 import os
+import re
 import time
 import zlib
 from datetime import timedelta
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
+from shm import MAX_RANKS
 from zmqdist.errors import DistNetworkError, DistTimeoutError
 from zmqdist.host import folder
 from zmqdist.store.base import Store
 from zmqdist.store.client import ZmqStore
 from zmqdist.store.file import FileStore
 from zmqdist.store.foreign import adapt
+from zmqdist.store.hash import HashStore
 from zmqdist.store.prefix import PrefixStore
 from zmqdist.store.server import LINGER_SECONDS, State, running_at
 from zmqdist.units import to_whole, variable
@@ -24,6 +27,7 @@ _FORMS = "env://, tcp://HOST:PORT, ipc:///PATH or file:///PATH"
 _ADVICE = "start the program with 'zmqdist run -n N', or set it on every rank"
 _PROBE = 0.5  # how long whatever holds an address has to answer as a store
 _PAUSE = 0.05
+_MOST_RANKS = 2**16
 
 
 class Place(NamedTuple):
@@ -49,7 +53,10 @@ def find_place(init_method: str | None, store: Any, rank: int, size: int, second
     if store is not None:
         return Place(adapt(store), rank, size)
     if scheme == "file":
-        return Place(FileStore(unquote(address)), rank, size)
+        path = re.sub(r"(?i)^localhost/", "/", unquote(address))
+        return Place(FileStore._with_timeout(path, seconds), rank, size)
+    if scheme == "env" and size == 1:  # the variables may be those of a job that started this one
+        return Place(HashStore(), rank, size)
     if scheme == "env" and (launchers := variable("ZMQDIST_STORE")):
         job = variable("MASTER_PORT") or ""
         return Place(ZmqStore(launchers, timeout=seconds), rank, size, job=job)
@@ -76,6 +83,11 @@ def spans_hosts() -> bool:
 def check_rank(rank: int, size: int) -> None:
     if size < 1:
         raise ValueError(f"the world size must be at least 1, not {size}")
+    if size > _MOST_RANKS:
+        raise ValueError(
+            f"the world size is {size:,}, but a group has at most {MAX_RANKS} ranks on a host, "
+            f"and a job {_MOST_RANKS:,} in all"
+        )
     if not 0 <= rank < size:
         raise ValueError(f"rank {rank} is not in a world of {size}; ranks go from 0 to {size - 1}")
 

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from zmqdist.errors import DistError, DistStoreError
+from zmqdist.host.descriptors import require_descriptors
 from zmqdist.host.lifetime import Closer, Stage, ending_by_exception
 from zmqdist.host.process import Process
 from zmqdist.store import protocol
@@ -25,6 +26,7 @@ from zmqdist.wire.router import Delivery, Message, Router
 LINGER_SECONDS = 10.0
 _LINGER_AFTER_EXCEPTION = 1.0  # enough for the others to read why a rendezvous failed
 _TICK = 0.1
+_SWEEP_SECONDS = 1.0
 _GREETINGS = ("hello", "bye")
 _BACKLOG = 16  # unread replies for each connection; more are dropped, to bound memory
 _log = logging.getLogger(__name__)
@@ -69,7 +71,7 @@ class Server(threading.Thread):
             self.state = State.RETIRED
 
     def run(self) -> None:
-        roll_call_at = 0.0
+        roll_call_at = sweep_at = 0.0
         try:
             while self.state is State.SERVING or self._is_needed():
                 now = time.monotonic()
@@ -81,6 +83,9 @@ class Server(threading.Thread):
                 if self.state is not State.SERVING and now >= roll_call_at:
                     self._forget_dead_clients()
                     roll_call_at = now + _TICK
+                if now >= sweep_at:
+                    self._parking.drop_abandoned()
+                    sweep_at = now + _SWEEP_SECONDS
                 while self._changed:
                     for parked in self._parking.waiting_for(self._changed.popleft()):
                         self._resume(parked)
@@ -118,7 +123,9 @@ class Server(threading.Thread):
             )
             if isinstance(result, Blocked):
                 seconds = request.timeout if request.timeout > 0 else math.inf
-                parked = Parked(message._replace(body=[]), request, time.monotonic() + seconds)
+                parked = Parked(
+                    message._replace(body=[]), message.origin(), request, time.monotonic() + seconds
+                )
                 self._parking.admit(parked)
                 self._parking.wait_for(parked, result.key)
             else:
@@ -161,6 +168,7 @@ class Server(threading.Thread):
             process = msgspec.msgpack.decode(card, type=Process)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise DistStoreError(f"malformed {request.op}: {error}") from None
+        require_descriptors(f"the host of the store at {self.endpoint}")
         if name not in self._clients and request.number:
             self.absent_workers -= 1
             if self.absent_workers <= 0:

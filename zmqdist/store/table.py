@@ -60,19 +60,21 @@ class Table:
         self._changed(key)
 
     def _write(self, key: str, value: bytes) -> None:
+        self._changed(key)  # first, so that no interrupt can leave a change unannounced
         self._values[key] = value
-        self._changed(key)
 
     def _set(self, request: Request) -> None:
         for key, value in zip(request.keys, request.values, strict=True):
             self._write(key, value)
 
     def _wait(self, request: Request) -> Blocked | None:
-        values = self._values
-        for key in request.keys:
-            if key not in values:
+        """The request remembers where it was stuck, and looks there first when it comes again."""
+        values, keys = self._values, request.keys
+        for position in range(request.number, request.number + len(keys)):
+            if (key := keys[position % len(keys)]) not in values:
+                request.number = position % len(keys)
                 return Blocked(
-                    key, lambda: "the keys " + shown([k for k in request.keys if k not in values])
+                    key, lambda: "the keys " + shown([k for k in keys if k not in values])
                 )
         return None
 
@@ -115,8 +117,8 @@ class Table:
         return len(self._list_keys(request) if request.keys[0] else self._values)
 
     def _queue_push(self, request: Request) -> None:
-        self._queues.setdefault(request.keys[0], deque()).append(request.values[0])
         self._changed(request.keys[0])
+        self._queues.setdefault(request.keys[0], deque()).append(request.values[0])
 
     def _queue_pop(self, request: Request) -> Blocked | bytes:
         key, may_block = request.keys[0], request.number
@@ -137,9 +139,10 @@ class Table:
         key, size = request.keys[0], request.number
         if not 0 < size < 2**31:
             raise DistStoreError(f"a barrier cannot be for {size} clients")
-        count = self._arrivals[key] = self._arrivals.get(key, 0) + 1
+        count = self._arrivals.get(key, 0) + 1
         if count % size == 0:
             self._changed(key)
+        self._arrivals[key] = count
         return count + -count % size
 
     def _pass(self, request: Request) -> Blocked | None:

@@ -16,7 +16,7 @@ from zmqdist.process_group import object_exchange
 from zmqdist.process_group.group import ProcessGroup
 from zmqdist.process_group.options import settle
 from zmqdist.store.foreign import adapt
-from zmqdist.store.rendezvous import Place
+from zmqdist.store.rendezvous import Place, check_rank
 from zmqdist.torch_backend.work import TorchWork, as_torch_work
 from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
 
@@ -31,6 +31,7 @@ _NO_TIMEOUT = timedelta(0)  # torch passes -1 ms when none was given
 class Adapter(_Base):  # type: ignore[misc]
     def __init__(self, given: Any, pg_options: Any) -> None:
         rank, size = given.group_rank, given.group_size
+        check_rank(rank, size)
         super().__init__(rank, size)
         self._name, self._description = str(given.group_id), "undefined"
         world = torch.distributed.group.WORLD
@@ -254,7 +255,7 @@ def _sum(tensor: Tensor, group: ProcessGroup) -> None:
     parts = object_exchange.all_gather(group, "all_reduce(sparse)", (own.indices(), own.values()))
     indices, values = zip(*parts, strict=True)
     total = torch.sparse_coo_tensor(
-        torch.cat(indices, 1), torch.cat(values), own.shape, check_invariants=True
+        torch.cat(indices, 1), torch.cat(values), own.shape, device="cpu", check_invariants=True
     )
     with torch.no_grad():
         tensor.copy_(total.coalesce())

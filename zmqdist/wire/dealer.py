@@ -2,7 +2,8 @@
 
 import zmq
 
-from zmqdist.wire.endpoint import check_owner
+from zmqdist.host.descriptors import require_descriptors
+from zmqdist.wire.endpoint import check_not_removed, check_owner
 from zmqdist.wire.sockets import FLUSH_MS, Context, Frames, new_socket, send_frames
 
 
@@ -11,6 +12,8 @@ class Dealer:
 
     def __init__(self, endpoint: str, context: Context) -> None:
         check_owner(endpoint)
+        check_not_removed(endpoint)
+        require_descriptors()
         self._socket = new_socket(zmq.DEALER, endpoint, context)
         self._socket.sndhwm = self._socket.rcvhwm = 0
         self._socket.connect(endpoint)

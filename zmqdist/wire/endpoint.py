@@ -13,6 +13,7 @@ from zmqdist.errors import DistNetworkError
 from zmqdist.host import folder
 
 _LONGEST_PATH = 107
+_LISTENING = b"00010000"  # the flags of such a socket in /proc/net/unix
 
 
 class AddressInUseError(DistNetworkError):
@@ -83,6 +84,21 @@ def check_owner(endpoint: str) -> None:
             raise DistNetworkError(f"the socket {path} belongs to another user")
 
 
+def check_not_removed(endpoint: str) -> None:
+    """Raise if a server still listens on an ipc path, but somebody has removed the file."""
+    path = ipc_path(endpoint)
+    if not path or os.path.exists(path):
+        return
+    with contextlib.suppress(OSError), open("/proc/net/unix", "rb") as table:
+        for row in table:
+            columns = row.rstrip(b"\n").split(None, 7)
+            if columns[3] == _LISTENING and columns[7:] == [os.fsencode(path)]:
+                raise DistNetworkError(
+                    f"the socket {path} has been removed while in use, perhaps by a cleaner of "
+                    "temporary files; set ZMQDIST_RUNTIME_DIR to a folder that is left alone"
+                )
+
+
 def _is_private(path: str) -> bool:
     return os.path.dirname(path) == folder.path()
 
@@ -93,7 +109,7 @@ class PathGuard:
     def __init__(self, path: str) -> None:
         self._path = path
         self._lock_path = path + folder.LOCK_SUFFIX
-        self._fd = self._take_lock()
+        self.fd = self._take_lock()
         try:
             self._check_vacant()
         except BaseException:
@@ -130,7 +146,7 @@ class PathGuard:
                 raise address_in_use(f"ipc://{self._path}")
 
     def _drop_lock(self) -> None:
-        if os.fstat(self._fd).st_size == 0:  # ours are empty; anything else is the user's file
+        if os.fstat(self.fd).st_size == 0:  # ours are empty; anything else is the user's file
             remove(self._lock_path)
-        os.close(self._fd)
+        os.close(self.fd)
         folder.remove_if_empty()

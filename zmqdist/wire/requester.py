@@ -5,10 +5,21 @@ from collections.abc import Callable
 
 import zmq
 
+from zmqdist.host.descriptors import require_descriptors
 from zmqdist.wire.endpoint import check_owner
-from zmqdist.wire.sockets import Frames, new_socket, receive_frames, send_frames, shared_context
+from zmqdist.wire.sockets import (
+    DONT_WAIT,
+    Frames,
+    await_input,
+    has_input,
+    new_socket,
+    receive_frames,
+    send_frames,
+    shared_context,
+)
 
-_SLICE_MS = 25
+_SLICE_SECONDS = 0.025
+_MOST_IDLE = 16  # sockets, each of which holds four descriptors here and one on the server
 _NEVER_MS = 10**9  # with -1, ZeroMQ drops a reply that came just before the connection broke
 
 Check = Callable[[], None]
@@ -24,10 +35,10 @@ class _Line:
 
     def __init__(self, endpoint: str, await_server: bool) -> None:
         check_owner(endpoint)
+        require_descriptors()
         context = shared_context()
         self.socket = new_socket(zmq.REQ, endpoint, context)
         self.socket.req_relaxed = self.socket.req_correlate = True
-        self.socket.rcvtimeo = _SLICE_MS
         events = zmq.EVENT_DISCONNECTED
         if await_server:
             self.socket.reconnect_ivl, self.socket.reconnect_ivl_max = 5, 100
@@ -42,18 +53,23 @@ class _Line:
         self.socket.connect(endpoint)
 
     def await_reply(self, check: Check) -> list[memoryview]:
-        while True:
+        while not await_input(self.socket, _SLICE_SECONDS) or not (reply := self._receive()):
             try:
-                return receive_frames(self.socket)
-            except zmq.Again:
-                pass
-            try:
-                if self.monitor.poll(0):
+                if has_input(self.monitor):
                     raise DisconnectedError
                 check()
             except Exception:
-                if not self.socket.poll(_SLICE_MS):  # a server may reply and then end at once
+                if not await_input(
+                    self.socket, _SLICE_SECONDS
+                ):  # a server may reply and end at once
                     raise
+        return reply
+
+    def _receive(self) -> list[memoryview] | None:
+        try:
+            return receive_frames(self.socket, DONT_WAIT)
+        except zmq.Again:  # what came was not the reply to this request
+            return None
 
     def await_last_reply(self, check: Check) -> list[memoryview]:
         try:
@@ -66,6 +82,11 @@ class _Line:
             self.socket.monitor(None, 0)
         self.monitor.close()
         self.socket.close()
+
+    def __del__(self) -> None:
+        """For one that Ctrl-C has taken from its requester."""
+        if hasattr(self, "monitor") and self.socket.pid == os.getpid():
+            self.close()
 
 
 class Requester:
@@ -86,7 +107,7 @@ class Requester:
     ) -> list[memoryview]:
         """Send once and wait for the reply. `check` runs between waits, and raises to give up.
 
-        If the request ends by an exception, `on_giving_up` gets a function that goes on waiting.
+        If the wait ends by an exception, `on_giving_up` gets a function that goes on waiting.
         It must be called once, from any thread, because it also closes the socket.
         """
         if self._pid != os.getpid():  # a socket inherited through fork would spin for ever
@@ -95,17 +116,22 @@ class Requester:
             line = self._idle.pop()
         except IndexError:
             line = _Line(self.endpoint, await_server=not self._answered)
+        sent = False
         try:
             send_frames(line.socket, frames)
+            sent = True
             reply = line.await_reply(check)
         except BaseException:
-            if on_giving_up:
+            if on_giving_up and sent:
                 on_giving_up(line.await_last_reply)
             else:
                 line.close()  # which tells the server that nobody waits for this reply
             raise
         self._answered = True
-        self._idle.append(line)
+        if len(self._idle) < _MOST_IDLE:
+            self._idle.append(line)
+        else:
+            line.close()
         if self._closed:
             self.close()
         return reply

@@ -1,23 +1,30 @@
 """The server's side: a ROUTER that never drops a reply in silence."""
 
 import enum
-import math
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zmq
 
-from zmqdist.errors import DistNetworkError
-from zmqdist.wire.endpoint import PathGuard, address_in_use, ipc_path
-from zmqdist.wire.sockets import (
-    DONT_WAIT,
-    FLUSH_MS,
-    Context,
-    Frames,
-    new_socket,
-    receive_frames,
-    send_frames,
-)
+from zmqdist.wire.listener import Listener
+from zmqdist.wire.sockets import DONT_WAIT, Frames, await_input, receive_frames, send_frames
+
+
+class Origin(NamedTuple):
+    """The connection that a message came on. ZeroMQ does not say when one has closed."""
+
+    fd: int
+    inode: int | None
+
+    def has_closed(self) -> bool:
+        return self.inode is None or self.inode != _inode(self.fd)
+
+
+def _inode(fd: int) -> int | None:
+    try:
+        return os.fstat(fd).st_ino
+    except OSError:
+        return None
 
 
 class Message(NamedTuple):
@@ -28,6 +35,11 @@ class Message(NamedTuple):
     @property
     def sender(self) -> bytes:
         return bytes(self.envelope[0])
+
+    def origin(self) -> Origin:
+        frame: Any = self.body[0].obj
+        fd = frame.get(zmq.SRCFD)
+        return Origin(fd, _inode(fd))
 
 
 class Delivery(enum.Enum):
@@ -40,34 +52,16 @@ class Router:
     """Bound on construction. One thread at a time may use it."""
 
     def __init__(self, endpoint: str, *, longest_frame: int = -1, backlog: int = 1000) -> None:
-        path = ipc_path(endpoint)
-        self._guard = PathGuard(path) if path else None
-        self.context = Context()  # its own, so that closing can wait for the last replies
-        self._socket = new_socket(zmq.ROUTER, endpoint, self.context)
-        self._socket.router_mandatory = True
-        self._socket.maxmsgsize = longest_frame
-        self._socket.sndhwm = self._socket.rcvhwm = backlog
-        self._socket.backlog = 1024
-        self._timeout_ms = -1
-        try:
-            self._socket.bind(endpoint)
-        except zmq.ZMQError as error:
-            self.close()
-            if error.errno == zmq.EADDRINUSE:
-                raise address_in_use(endpoint) from None
-            raise DistNetworkError(f"cannot listen on {endpoint}: {error.strerror}") from None
-        if path:
-            os.chmod(path, 0o600)
-        self.endpoint = endpoint if path else self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._listener = Listener(
+            endpoint, maxmsgsize=longest_frame, sndhwm=backlog, rcvhwm=backlog
+        )
+        self._socket, self.context = self._listener.socket, self._listener.context
+        self.endpoint = self._listener.endpoint
 
     def receive(self, seconds: float) -> Message | None:
-        timeout_ms = max(0, math.ceil(seconds * 1000))
-        if timeout_ms != self._timeout_ms:
-            self._socket.rcvtimeo = self._timeout_ms = timeout_ms
-        try:
-            frames = receive_frames(self._socket)
-        except zmq.Again:
+        if not await_input(self._socket, seconds):
             return None
+        frames = receive_frames(self._socket)
         for index, frame in enumerate(frames, start=1):
             if not frame:
                 return Message(frames[:index], frames[index:])
@@ -90,7 +84,4 @@ class Router:
         return Delivery.SENT
 
     def close(self) -> None:
-        self._socket.close(linger=FLUSH_MS)
-        self.context.term()
-        if self._guard:
-            self._guard.release()
+        self._listener.close()

@@ -1,11 +1,16 @@
 """Making sockets, and moving the frames of one message."""
 
 import functools
+import math
 import os
+import select
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import zmq
+
+from zmqdist.host.descriptors import require_descriptors
 
 Frames = Sequence[Any]
 """Anything with the buffer protocol. Frames are copied, so the caller may reuse them at once."""
@@ -16,11 +21,13 @@ FLUSH_MS = 500
 # Plain numbers: combining pyzmq's enums costs more than sending a frame.
 DONT_WAIT = int(zmq.DONTWAIT)
 _MORE = int(zmq.SNDMORE)
-_send = zmq.backend.Socket.send
+_EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
+_send, _option = zmq.backend.Socket.send, zmq.backend.Socket.get
 
 
 class Socket(zmq.Socket[bytes]):
     pid: int = 0
+    poller: Any = None
 
     def __del__(self) -> None:
         if self.pid == os.getpid():  # a forked child can neither use nor close it
@@ -31,6 +38,7 @@ class Context(zmq.Context[Socket]):
     _socket_class = Socket
 
     def __init__(self) -> None:
+        require_descriptors()
         super().__init__()
         self.set(zmq.MAX_SOCKETS, 16384)
 
@@ -49,10 +57,27 @@ def shared_context() -> Context:
 
 def new_socket(kind: int, endpoint: str, context: Context) -> Socket:
     socket = context.socket(kind)
+    socket.poller = select.poll()
+    socket.poller.register(socket.fd, select.POLLIN)
     socket.pid = os.getpid()
     socket.linger = 0
     socket.ipv6 = endpoint.startswith("tcp://[")
     return socket
+
+
+def has_input(socket: Socket) -> bool:
+    return bool(_option(socket, _EVENTS) & _READABLE)  # type: ignore[operator]
+
+
+def await_input(socket: Socket, seconds: float) -> bool:
+    """Whether a message came in time. pyzmq's own timeouts start again after every signal."""
+    deadline = time.monotonic() + seconds
+    while not has_input(socket):
+        if seconds <= 0:
+            return False
+        socket.poller.poll(math.ceil(seconds * 1000))
+        seconds = deadline - time.monotonic()
+    return True
 
 
 def send_frames(socket: Socket, frames: Frames, flags: int = 0) -> None:

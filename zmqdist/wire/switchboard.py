@@ -15,14 +15,15 @@ from collections.abc import Callable
 
 import zmq
 
-from zmqdist.errors import DistNetworkError
-from zmqdist.wire.endpoint import PathGuard, check_owner, ipc_path
+from zmqdist.host.descriptors import require_descriptors
+from zmqdist.host.threads import is_held
+from zmqdist.wire.endpoint import check_owner
+from zmqdist.wire.listener import Listener
 from zmqdist.wire.sockets import (
     DONT_WAIT,
-    FLUSH_MS,
-    Context,
     Frames,
     Socket,
+    has_input,
     new_socket,
     receive_frames,
     send_frames,
@@ -31,11 +32,13 @@ from zmqdist.wire.sockets import (
 _BACKLOG = 1000  # requests in flight on a connection, beyond which a sender is refused
 _BATCH = 256
 _EMPTY = memoryview(b"")
-_EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
-_option = zmq.backend.Socket.get
 
 Handler = Callable[[list[memoryview], list[memoryview]], None]
 """Takes a message's envelope, up to its empty frame, and its body."""
+
+
+class _ThisThread(threading.local):
+    sending = False
 
 
 class _Port:
@@ -45,21 +48,19 @@ class _Port:
         self.lock = threading.Lock()
         self.open = True
 
-    def has_input(self) -> bool:
-        return self.open and bool(_option(self.socket, _EVENTS) & _READABLE)  # type: ignore[operator]
-
 
 class Switchboard:
     def __init__(self, endpoint: str, on_request: Handler, on_reply: Handler) -> None:
         """`endpoint` is an ipc one."""
-        self._guard, self._context = PathGuard(ipc_path(endpoint) or ""), Context()
+        self._listener = Listener(endpoint, sndhwm=0, rcvhwm=_BACKLOG)  # a reply is never refused
         self._on_reply = on_reply
-        self._inbound = _Port(self._bind(endpoint), on_request)
+        self._inbound = _Port(self._listener.socket, on_request)
         self._outbound: dict[str, _Port] = {}
         self._by_fd = {self._inbound.fd: self._inbound}
         self._unread = {self._inbound}
         self._taking_requests = True
         self._lock = threading.RLock()  # `wake` may be called by a finalizer at any point
+        self._this_thread = _ThisThread()
         self._closed = False
         self._alarm = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
         self._poller = select.epoll()
@@ -93,6 +94,10 @@ class Switchboard:
             if take_requests or port is not self._inbound:
                 self._read(port, most)
 
+    def is_in_use(self) -> bool:
+        """Whether this thread holds a lock, as when a signal handler has interrupted it."""
+        return self._this_thread.sending or is_held(self._lock)
+
     def wake(self) -> None:
         """End the current `listen`, or the next."""
         with self._lock:
@@ -103,61 +108,54 @@ class Switchboard:
         """Once nobody listens. Replies get a moment to leave; requests do not."""
         with self._lock:
             self._closed = True
-        for port in self._by_fd.values():
+        for port in list(self._by_fd.values()):
             with port.lock:
                 port.open = False
-                port.socket.close(linger=FLUSH_MS if port is self._inbound else 0)
-        self._context.term()
-        self._guard.release()
+                if port is not self._inbound:
+                    port.socket.close()
+        self._listener.close()
         self._poller.close()
         self._alarm.close()
-
-    def _bind(self, endpoint: str) -> Socket:
-        """Connections get the options as they were at `bind`, whatever is set later."""
-        socket = new_socket(zmq.ROUTER, endpoint, self._context)
-        socket.router_mandatory, socket.backlog = True, 1024
-        socket.sndhwm, socket.rcvhwm = 0, _BACKLOG  # a reply is never refused
-        try:
-            socket.bind(endpoint)
-        except zmq.ZMQError as error:
-            socket.close()
-            self._context.term()
-            self._guard.release()
-            raise DistNetworkError(f"cannot listen on {endpoint}: {error.strerror}") from None
-        os.chmod(ipc_path(endpoint) or "", 0o600)
-        return socket
 
     def _connect(self, endpoint: str) -> _Port | None:
         with self._lock:
             if endpoint not in self._outbound and not self._closed:
                 check_owner(endpoint)
-                socket = new_socket(zmq.DEALER, endpoint, self._context)
+                require_descriptors()
+                socket = new_socket(zmq.DEALER, endpoint, self._listener.context)
                 socket.sndhwm, socket.rcvhwm = _BACKLOG, 0
                 socket.connect(endpoint)
                 port = _Port(socket, self._on_reply)
-                self._by_fd[port.fd] = self._outbound[endpoint] = port
+                self._by_fd[port.fd] = port
                 self._poller.register(port.fd, select.EPOLLIN)
+                self._outbound[endpoint] = port
             return self._outbound.get(endpoint)
 
     def _send(self, port: _Port, frames: Frames) -> bool:
-        with port.lock:
-            sent = port.open
+        try:
+            self._this_thread.sending = True
+            with port.lock:
+                return port.open and self._send_whole(port, frames)
+        finally:
+            self._this_thread.sending = False
+
+    def _send_whole(self, port: _Port, frames: Frames) -> bool:
+        try:
             try:
-                if sent:
-                    send_frames(port.socket, frames, DONT_WAIT)
+                send_frames(port.socket, frames, DONT_WAIT)
+                sent = True
             except zmq.ZMQError as error:
                 if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
                     raise
                 sent = False
-            except BaseException:  # or the next message would be taken for the rest of this one
-                with contextlib.suppress(zmq.ZMQError):
-                    send_frames(port.socket, [b""], DONT_WAIT)
+            if port not in self._unread and has_input(port.socket):
                 self._unread.add(port)
-                raise
-            missed = port not in self._unread and port.has_input()
-        if missed:
+                self.wake()
+        except BaseException:  # or the next message would be taken for the rest of this one
+            with contextlib.suppress(zmq.ZMQError):
+                send_frames(port.socket, [b""], DONT_WAIT)
             self._unread.add(port)
-            self.wake()
+            raise
         return sent
 
     def _read(self, port: _Port, most: int) -> None:

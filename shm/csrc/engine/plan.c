@@ -245,7 +245,7 @@ plan_status plan_step(plan *p, control *c, const tuning *t)
         if (!headers_agree(p, c))
             return PLAN_MISMATCHED;
         if (p->largest < t->external_below)
-            return PLAN_IS_EXTERNAL;
+            return p->largest ? PLAN_IS_EXTERNAL : PLAN_FINISHED;
         break;
     case AGREEING:
         p->phase = MOVING;

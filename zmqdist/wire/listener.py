@@ -1,0 +1,70 @@
+"""Binding a socket, and giving its address back whatever children the process has forked."""
+
+import os
+import weakref
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from zmqdist.errors import DistNetworkError
+from zmqdist.wire.endpoint import PathGuard, address_in_use, ipc_path
+from zmqdist.wire.sockets import FLUSH_MS, Context, new_socket
+
+
+class Listener:
+    """A ROUTER socket in a context of its own, so that closing can wait for the last replies.
+
+    Connections get the `options` as they were at binding, whatever is set later.
+    """
+
+    def __init__(self, endpoint: str, **options: int) -> None:
+        path = ipc_path(endpoint)
+        self.context = Context()
+        self.socket = new_socket(zmq.ROUTER, endpoint, self.context)
+        self._guard: PathGuard | None = None
+        try:
+            for name, value in {"router_mandatory": 1, "backlog": 1024, **options}.items():
+                setattr(self.socket, name, value)
+            self._guard = PathGuard(path) if path else None
+            self._fds = [self._bind(endpoint), *([self._guard.fd] if self._guard else [])]
+            if path:
+                os.chmod(path, 0o600)
+        except BaseException:
+            self.close()
+            raise
+        self.endpoint = endpoint if path else self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        _open.add(self)
+
+    def close(self) -> None:
+        """Closes the context's other sockets too. Nobody may be using any."""
+        _open.discard(self)
+        self.socket.close(linger=FLUSH_MS)
+        self.context.destroy()
+        if self._guard:
+            self._guard.release()
+
+    def _bind(self, endpoint: str) -> int:
+        """Returns the descriptor that listens, which only a monitor is told."""
+        with self.socket.get_monitor_socket(zmq.EVENT_LISTENING) as monitor:
+            monitor.linger = 0
+            try:
+                self.socket.bind(endpoint)
+                return int(parse_monitor_message(monitor.recv_multipart())["value"])
+            except zmq.ZMQError as error:
+                if error.errno == zmq.EADDRINUSE:
+                    raise address_in_use(endpoint) from None
+                raise DistNetworkError(f"cannot listen on {endpoint}: {error.strerror}") from None
+            finally:
+                self.socket.disable_monitor()
+
+
+_open: weakref.WeakSet[Listener] = weakref.WeakSet()
+
+
+def _release_in_child() -> None:
+    while _open:
+        for fd in _open.pop()._fds:
+            os.close(fd)
+
+
+os.register_at_fork(after_in_child=_release_in_child)
