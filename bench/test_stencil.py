@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    ("size", "steps", "ranks"), [(32, 10_000, 2), (128, 5000, 2), (128, 3000, 4)]
+    ("size", "steps", "ranks"), [(32, 3000, 2), (128, 1500, 2), (128, 1000, 4)]
 )
 def test_heat(race, size, steps, ranks):
     results = set()
@@ -29,5 +29,5 @@ def test_heat(race, size, steps, ranks):
     for name in MPIS if ranks == 2 else ["Open MPI"]:  # MPICH never yields a shared core
         theirs = ROOT / "bench/heat_mpi.py", size, steps
         measures[name] = partial(measure, *mpi_command(name, ranks), *theirs)
-    race("stencil", f"{size} x {size} points, {ranks} ranks", measures, rounds=7)
+    race("stencil", f"{size} x {size} points, {ranks} ranks", measures, rounds=21)
     assert len(results) == 1, results

@@ -6,6 +6,8 @@ __init__.pyi lists the same names for type checkers.
 
 import importlib as _importlib
 
+from zmqdist import _shadowing
+
 __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
@@ -46,6 +48,7 @@ _SUBMODULES = ("autograd", "collective_utils", "elastic", "optim", "rpc", "testi
 
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 __all__ = sorted(_HOMES)
+_shadowing.check()
 
 
 def __getattr__(name: str) -> object:

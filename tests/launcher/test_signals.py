@@ -77,7 +77,7 @@ def test_other_signals_pass_through_and_the_job_goes_on(box):
 
 
 def test_sigterm_becomes_sigkill_for_ranks_that_ignore_it_or_are_stopped(box):
-    job = box.start_job(2, box.write(STUBBORN))
+    job = box.start_job(2, "--shutdown-timeout", " 0.2 s", box.write(STUBBORN))
     pids = pids_from(job, 4)
     os.kill(pids[0], signal.SIGSTOP)
     job.terminate()
@@ -164,3 +164,31 @@ def test_ctrl_c_in_launch_ends_the_ranks_and_is_raised(box):
     assert (result.returncode, result.stdout) == (0, "interrupted\n")
     assert all_gone(pids)
     assert box.leftovers() == []
+
+
+def test_a_rank_handles_signals_with_its_pool_intact_and_may_take_its_time(box):
+    script = box.write(
+        """
+        import multiprocessing
+
+        pool = multiprocessing.get_context("fork").Pool(1)
+        worker, heard = pool.apply(os.getpid), []
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, lambda number, _: heard.append(number))
+        print(worker)
+        for count in (1, 2):
+            while len(heard) < count:
+                time.sleep(0.01)
+            time.sleep(2.5 if count == 2 else 0.05)  # longer than a failed job's ranks get
+            print(pool.apply(os.getpid))
+        os._exit(0)
+        """
+    )
+    job = box.start_job(1, script)
+    worker = pids_from(job, 1)
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        job.send_signal(number)
+        assert pids_from(job, 1) == worker
+    result = finish(job)
+    assert (result.returncode, "waiting for rank 0 to end" in result.stderr) == (143, True)
+    until(lambda: all_gone(worker))

@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from shm import MAX_RANKS
 from zmqdist import __version__
 from zmqdist.errors import DistError, ProcessFailedError
-from zmqdist.host.machine import usable_cores
+from zmqdist.host.machine import core_count
+from zmqdist.launcher.job import SHUTDOWN_SECONDS
+from zmqdist.launcher.output import say
 
 _NOT_OPTIONS = {"command", "module", "program"}
 
@@ -23,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise ValueError(_no_such_option(unknown[0], arguments))
         return _act(arguments)
     except (DistError, ValueError) as error:
-        print(f"zmqdist: {error}", file=sys.stderr)
+        say(str(error))
         code = error.exitcode if isinstance(error, ProcessFailedError) else 2
         return 128 - code if code < 0 else code % 256 or 1
     except BrokenPipeError:  # as in `zmqdist run ... | head`
@@ -67,6 +69,12 @@ def _parser() -> argparse.ArgumentParser:
         "--keep-going", action="store_true", help="let the other ranks go on when one fails"
     )
     run.add_argument("--trace", metavar="FILE", help="write a Chrome trace of all ranks to FILE")
+    run.add_argument(
+        "--shutdown-timeout",
+        default=f"{SHUTDOWN_SECONDS:g}",
+        metavar="SECONDS",
+        help="how long the ranks get to end after a signal, before SIGKILL (default: %(default)s)",
+    )
     run.add_argument("program", nargs=argparse.REMAINDER, help="the script, then its arguments")
     return parser
 
@@ -82,7 +90,7 @@ def _no_such_option(word: str, arguments: argparse.Namespace) -> str:
 
 def _act(arguments: argparse.Namespace) -> int:
     """Each command's module loads only when needed, so that `run` does not wait for numpy."""
-    ranks = min(len(usable_cores()), MAX_RANKS) if arguments.nprocs is None else arguments.nprocs
+    ranks = min(core_count(), MAX_RANKS) if arguments.nprocs is None else arguments.nprocs
     if not 1 <= ranks <= MAX_RANKS:
         raise ValueError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {ranks}")
     if arguments.command == "run":

@@ -4,12 +4,11 @@ import argparse
 import contextlib
 import os
 import signal
-import sys
 from collections.abc import Iterator
 
-from zmqdist.host.variables import shm_threshold_variable
+from zmqdist.host.variables import shm_threshold_variable, trace_variable
 from zmqdist.launcher.job import Job
-from zmqdist.units import variable
+from zmqdist.launcher.output import say
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
@@ -19,16 +18,16 @@ def run(arguments: argparse.Namespace, size: int) -> int:
     program = arguments.program[arguments.program[:1] == ["--"] :]
     if not program:
         raise ValueError("name a script to run, as in: zmqdist run -n 4 script.py")
-    if not arguments.module and not os.path.isfile(program[0]):
-        advice = "; leave that word out" if program[0] in ("python", "python3") else ""
-        raise ValueError(f"there is no script {program[0]!r}{advice}")
+    if not arguments.module:
+        _check_script(program[0])
+    seconds = _seconds(arguments.shutdown_timeout)
     shm_threshold_variable()  # a bad value gets one line now, not a traceback on each rank
     kind = "module" if arguments.module else "script"
     job = Job([kind, *program], size, tolerates=lambda _: arguments.keep_going, pin=arguments.pin)
     received: list[int] = []
 
     def end(number: int, _: object) -> None:
-        job.end(signal.SIGKILL if received else number)
+        job.end(signal.SIGKILL, 0) if received else job.shut_down(number, seconds)
         received.append(number)
 
     def suspend(number: int, _: object) -> None:
@@ -46,17 +45,34 @@ def run(arguments: argparse.Namespace, size: int) -> int:
     return 128 + received[0] if received else 0
 
 
+def _check_script(path: str) -> None:
+    """As for `python`, it may be a folder or a zip file that has a `__main__.py`."""
+    if os.path.isdir(path):
+        if not os.path.isfile(os.path.join(path, "__main__.py")):
+            raise ValueError(f"{path!r} is a folder with no __main__.py; name a script in it")
+    elif not os.path.isfile(path):
+        advice = "; leave that word out" if path in ("python", "python3") else ""
+        raise ValueError(f"there is no script {path!r}{advice}")
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text.strip().lower().removesuffix("s"))) >= 0:
+            return seconds
+    raise ValueError(f"--shutdown-timeout must be a number of seconds, not {text!r}")
+
+
 @contextlib.contextmanager
-def _traced(path: str | None) -> Iterator[None]:
-    path = path or variable("ZMQDIST_TRACE")
-    if not path:
+def _traced(option: str | None) -> Iterator[None]:
+    if option:
+        os.environ["ZMQDIST_TRACE"] = option
+    if not (path := trace_variable()):
         yield
         return
     from zmqdist.trace import Trace
 
-    trace = Trace(os.path.abspath(os.path.expanduser(path.strip())))
-    os.environ["ZMQDIST_TRACE"] = trace.path
+    trace = Trace(path)
     try:
         yield
     finally:
-        print(f"zmqdist: the trace is in {trace.path}; {trace.verdict()}", file=sys.stderr)
+        say(f"the trace is in {trace.path}; {trace.verdict()}")

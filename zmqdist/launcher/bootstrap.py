@@ -81,19 +81,39 @@ def _tie_to_launcher(lifeline: int) -> None:
 
 
 def _run_program(kind: str, target: str) -> None:
-    if kind == "module":
+    """As `python` itself would."""
+    is_archive = kind == "script" and (os.path.isdir(target) or _is_zip_file(target))
+    if is_archive:
+        sys.path.insert(0, os.path.abspath(target))
+    elif not _has_safe_path():
+        home = os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
+        sys.path.insert(0, home)
+    if kind == "module" or is_archive:
         import runpy
 
-        sys.path.insert(0, os.getcwd())
-        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+        name = "__main__" if is_archive else target
+        runpy._run_module_as_main(name, not is_archive)  # type: ignore[attr-defined]
         return
     namespace = vars(sys.modules["__main__"])
     namespace["__file__"] = os.path.abspath(target)
     namespace["__builtins__"] = sys.modules["builtins"]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
     with open(target, "rb") as file:
         code = compile(file.read(), namespace["__file__"], "exec")
     exec(code, namespace)
+
+
+def _is_zip_file(path: str) -> bool:
+    import zipimport
+
+    try:
+        zipimport.zipimporter(path)
+    except zipimport.ZipImportError:
+        return False
+    return True
+
+
+def _has_safe_path() -> bool:
+    return bool(getattr(sys.flags, "safe_path", sys.flags.isolated))
 
 
 def _run_task(fd: int) -> bytes:
@@ -113,7 +133,10 @@ def _traceback(error: BaseException) -> str:
     frames, here = error.__traceback__, os.path.dirname(__file__)
     while frames and frames.tb_frame.f_code.co_filename.startswith((here, "<frozen runpy")):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
+    try:
+        return "".join(traceback.format_exception(type(error), error, frames))
+    except Exception:  # one of the exception's own methods has failed
+        return "".join(traceback.format_tb(frames)) + type(error).__name__
 
 
 def _blamed(error: BaseException | None) -> list[int]:
@@ -127,7 +150,7 @@ def _blamed(error: BaseException | None) -> list[int]:
 
 
 if __name__ == "__main__":
-    if not getattr(sys.flags, "safe_path", False):
+    if not _has_safe_path():
         del sys.path[0]  # this file's folder, before anything is imported from it by mistake
     _keep_alive = sys.modules["__main__"]
     main()

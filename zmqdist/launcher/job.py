@@ -15,14 +15,19 @@ from collections.abc import Callable, Iterator, Sequence
 from shm import MAX_RANKS
 from zmqdist.errors import DistTimeoutError, ProcessFailedError, name_ranks
 from zmqdist.host import folder
-from zmqdist.host.machine import usable_cores
-from zmqdist.launcher.output import Tagger
+from zmqdist.host.machine import core_count, usable_cores
+from zmqdist.host.variables import trace_variable
+from zmqdist.launcher.output import Tagger, say
 from zmqdist.launcher.rank import Failure, Rank
 from zmqdist.units import variable
 from zmqdist.wire import endpoint as endpoints
 
+SHUTDOWN_SECONDS = 30.0
+"""After a signal from outside: until SIGKILL. A rank may need it to save a checkpoint."""
+
 _NOTICE_SECONDS = 1.0  # after a failure: for the others to raise, clean up and end by themselves
-_TERM_SECONDS = 2.0  # after a signal to end: until SIGKILL
+_TERM_SECONDS = 2.0  # after the launcher's own SIGTERM: until SIGKILL
+_KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _TICK = 0.02
 
 
@@ -48,7 +53,7 @@ class Job:
         self.ranks: list[Rank] = []
         self._program, self._size, self._fds = [str(error_code), *program], size, fds
         self._tolerates, self._pin = tolerates, pin
-        self._term_at = self._kill_at = math.inf
+        self._term_at = self._kill_at = self._explain_at = math.inf
         self._failed = False
         self._shown: set[int] = set()
 
@@ -68,7 +73,7 @@ class Job:
         try:
             self._watch(time.monotonic() + seconds)
         except KeyboardInterrupt:
-            self.end(signal.SIGINT)
+            self.shut_down(signal.SIGINT)
             self._watch(math.inf)
             raise
         return [rank for rank in self.ranks if not rank.ended]
@@ -92,19 +97,26 @@ class Job:
         return sorted(rank.failure for rank in self.ranks if rank.failure)
 
     def forward(self, number: int) -> None:
+        """To the ranks alone, except that stopping and continuing take their children along."""
         for rank in self.ranks:
-            rank.send_signal(number, ending=False)
+            rank.send_signal(number, False, number in (signal.SIGSTOP, signal.SIGCONT))
 
-    def end(self, number: int) -> None:
+    def shut_down(self, number: int, seconds: float = SHUTDOWN_SECONDS) -> None:
+        """Pass on a signal from outside, and kill the ranks that outlast it by `seconds`."""
+        self._explain_at = time.monotonic() + _TERM_SECONDS
+        self.end(number, seconds)
+
+    def end(self, number: int, seconds: float = _TERM_SECONDS) -> None:
         """Send a signal now, and SIGKILL to the ranks that outlast it."""
         self._term_at = math.inf
-        self._kill_at = min(self._kill_at, time.monotonic() + _TERM_SECONDS)
-        for rank in self.ranks:
-            rank.send_signal(number, ending=True)
+        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+        from_keyboard = number in _KEYBOARD_SIGNALS and _is_in_foreground()
+        for rank in self.ranks:  # a terminal would signal a program's children too
+            rank.send_signal(number, ending=True, with_children=from_keyboard)
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         endpoint, cores = endpoints.private(), usable_cores()
-        shared = self._environment(endpoint, len(cores))
+        shared = self._environment(endpoint)
         store_stack = stack.enter_context(contextlib.ExitStack())  # closed after the ranks
         for number in range(self._size):
             own = {"RANK": str(number), "LOCAL_RANK": str(number)}
@@ -120,11 +132,12 @@ class Job:
 
         store_stack.enter_context(host_for(endpoint, [rank.process.pid for rank in self.ranks]))
 
-    def _environment(self, endpoint: str, cores: int) -> dict[str, str]:
+    def _environment(self, endpoint: str) -> dict[str, str]:
+        trace_variable()  # makes it absolute before a rank can change its folder
         defaults = {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(_free_port()),  # for torch's own rendezvous
-            "OMP_NUM_THREADS": str(max(1, cores // self._size)),
+            "OMP_NUM_THREADS": str(max(1, core_count() // self._size)),
             "PYTHONUNBUFFERED": "1",
         }
         return {
@@ -145,6 +158,10 @@ class Job:
                 self.end(signal.SIGKILL)
             elif now >= self._term_at:
                 self.end(signal.SIGTERM)
+            elif now >= self._explain_at:
+                self._explain_at = math.inf
+                slow = name_ranks(rank.number for rank in running)
+                say(f"waiting for {slow} to end; a second signal kills the job at once")
             closing = len(selector.get_map()) < 3 * len(running)  # an exit is a moment away
             for key, _ in selector.select(_TICK / 10 if closing else _TICK):
                 if not key.data.read(key.fd):
@@ -188,6 +205,14 @@ def _on_cores(cores: list[int] | None) -> Iterator[None]:
             stack.callback(os.sched_setaffinity, 0, usable_cores())
             os.sched_setaffinity(0, cores)
         yield
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def _share(cores: list[int], rank: int, size: int) -> list[int]:

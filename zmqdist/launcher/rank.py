@@ -17,6 +17,7 @@ from zmqdist.host.process import Process
 from zmqdist.launcher.output import Tagger
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap.py")
+_CHILDREN_SECONDS = 1.0  # between SIGTERM and SIGKILL, for what a rank leaves running
 
 
 class Failure(NamedTuple):
@@ -46,6 +47,12 @@ def signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
+def _interpreter_flags() -> list[str]:
+    """Those of this process, such as -O and -W. The library's own list lacks some -X options."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return flags + [f"-X{k}" if v is True else f"-X{k}={v}" for k, v in sys._xoptions.items()]
+
+
 class Rank:
     def __init__(
         self, number: int, program: Sequence[str], env: Mapping[str, str], fds: Sequence[int]
@@ -56,6 +63,7 @@ class Rank:
         self.ended = False
         self._signalled = self._outlived_first_failure = False
         self._unread = bytearray()
+        self._children_end_at: float | None = None
         self._taggers = [Tagger(number, "stdout"), Tagger(number, "stderr")]
 
         (lifeline, self._lifeline), out, err, reports = (os.pipe() for _ in range(4))
@@ -64,9 +72,17 @@ class Rank:
             err[0]: self._taggers[1].feed,
             reports[0]: self._feed_reports,
         }
+        self._open_outputs = {out[0], err[0]}
         try:
             self.process = subprocess.Popen(
-                [sys.executable, _BOOTSTRAP, str(lifeline), str(reports[1]), *program],
+                [
+                    sys.executable,
+                    *_interpreter_flags(),
+                    _BOOTSTRAP,
+                    str(lifeline),
+                    str(reports[1]),
+                    *program,
+                ],
                 env=env,
                 stdin=None if number == 0 else subprocess.DEVNULL,
                 stdout=out[1],
@@ -89,23 +105,25 @@ class Rank:
         except BlockingIOError:
             return True
         self.readers[fd](data)
+        if not data:
+            self._open_outputs.discard(fd)
         return bool(data)
 
     def poll(self) -> None:
-        """Notice the process's end, and take along whatever it had started."""
-        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT  # unreaped, its id cannot be reused
-        with contextlib.suppress(ChildProcessError):
-            if self.ended or not os.waitid(os.P_PID, self.process.pid, flags):
-                return
-            self._kill(signal.SIGKILL)
-        code, self.ended = self.process.wait(), True
-        for fd in self.readers:
-            self.read(fd)
+        """Notice the process's end, and take along whatever it had started.
+
+        Children that share its output get a moment to clean up. One of them may be
+        multiprocessing's resource tracker, which frees the rank's shared memory.
+        """
+        if self.ended or (self._children_end_at is None and not self._notice_exit()):
+            return
+        if self._open_outputs and time.monotonic() < (self._children_end_at or 0):
+            return
+        self._kill(signal.SIGKILL, with_children=True)
+        self.process.wait()
+        self.ended = True
         for tagger in self._taggers:
             tagger.finish()
-        if code and not self.failure and not self._signalled:
-            timely = self._outlived_first_failure
-            self.failure = Failure(False, timely, time.monotonic(), self.number, code, "")
 
     def note_first_failure(self) -> None:
         """Some rank has just failed. Unless this one is dying already, it is not the cause."""
@@ -114,16 +132,18 @@ class Rank:
     def ended_well(self) -> bool:
         return self.ended and not self._signalled and self.process.returncode == 0
 
-    def send_signal(self, number: int, ending: bool) -> None:
+    def send_signal(self, number: int, ending: bool, with_children: bool = False) -> None:
         """With `ending`, whatever happens to the rank from now on is not its own failure."""
-        if not self.ended:
+        if not self.ended and self._children_end_at is None:
             self._signalled |= ending
-            self._kill(number)
+            self._kill(number, with_children)
             if ending:
-                self._kill(signal.SIGCONT)
+                self._kill(signal.SIGCONT, with_children=True)
 
     def close(self) -> None:
-        self.send_signal(signal.SIGKILL, ending=True)
+        if not self.ended:
+            self._signalled = True
+            self._kill(signal.SIGKILL, with_children=True)
         self.process.wait()
         self.ended = True
         self._close_pipes()
@@ -131,12 +151,31 @@ class Rank:
             for tagger in self._taggers:
                 tagger.finish()
 
-    def _kill(self, number: int) -> None:
+    def _notice_exit(self) -> bool:
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT  # unreaped, its id cannot be reused
         try:
-            os.killpg(self.process.pid, number)
-        except ProcessLookupError:  # it has not made its process group yet
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.process.pid, number)
+            if not (status := os.waitid(os.P_PID, self.process.pid, flags)):
+                return False
+            code = status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
+        except ChildProcessError:  # the caller ignores SIGCHLD, so the code is lost
+            code = self.process.wait()
+        self._children_end_at = time.monotonic() + _CHILDREN_SECONDS
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            self._kill(number, with_children=True)
+        for fd in self.readers:
+            self.read(fd)
+        if code and not self.failure and not self._signalled:
+            timely = self._outlived_first_failure
+            self.failure = Failure(False, timely, time.monotonic(), self.number, code, "")
+        return True
+
+    def _kill(self, number: int, with_children: bool) -> None:
+        pid = self.process.pid
+        with contextlib.suppress(ProcessLookupError):
+            if with_children and os.getpgid(pid) == pid:  # it may not have made its group yet
+                os.killpg(pid, number)
+            else:
+                os.kill(pid, number)
 
     def _close_pipes(self) -> None:
         for fd in (self._lifeline, *self.readers):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from zmqdist.closures import ClosurePickler
+from zmqdist.launcher import inheritance
 
 
 class Task(NamedTuple):
@@ -21,58 +20,23 @@ class Task(NamedTuple):
     with_result: bool = True
 
 
-class _Inheritance:
-    """Lets multiprocessing's queues and locks be pickled, as they can be for its own children."""
-
-    def __init__(self) -> None:
-        self.fds: list[int] = []
-
-    def duplicate_for_child(self, fd: int) -> int:
-        self.fds.append(fd)
-        return fd
-
-    class DupFd(int):
-        def detach(self) -> int:
-            return int(self)
-
-
-class _Pickler(ClosurePickler):
-    """Adds multiprocessing's own rules, without which a pipe would travel as a mere number."""
-
-    def reducer_override(self, value: Any) -> Any:
-        reduction = sys.modules.get("multiprocessing.reduction")
-        reducer = reduction and reduction.ForkingPickler._extra_reducers.get(type(value))
-        if reducer and type(value) not in self.dispatch_table and not _is_private_tensor(value):
-            return reducer(value)
-        return super().reducer_override(value)
-
-
-def _is_private_tensor(value: Any) -> bool:
-    """torch's rules would move it to shared memory, where the ranks' writes would collide."""
-    is_shared = getattr(getattr(value, "_untyped_storage", value), "is_shared", None)
-    return is_shared is not None and not is_shared()
-
-
 def pack(task: Task) -> tuple[bytes, list[int]]:
     """The pickle, and the descriptors that the ranks must inherit for it."""
-    inheritance = _Inheritance()
-    context = sys.modules.get("multiprocessing.context")
-    if context:
-        context.set_spawning_popen(inheritance)
+    for argument in (*task.args, *task.kwargs.values()):
+        if type(argument) in inheritance.MADE_AFRESH:
+            raise TypeError(
+                f"{argument!r} cannot be pickled, since it works within one process only; "
+                "pass one of multiprocessing's locks instead"
+            )
     try:
-        file = io.BytesIO()
-        _Pickler(file).dump(task)
-        return file.getvalue(), inheritance.fds
+        return inheritance.dumps(task)
     except Exception as error:
         raise TypeError(f"the function or its arguments cannot be pickled: {error}") from error
-    finally:
-        if context:
-            context.set_spawning_popen(None)
 
 
 def run(packed: bytes) -> bytes:
     """In a rank. Returns the pickled result."""
-    function, args, kwargs, with_group, with_result = pickle.loads(packed)
+    function, args, kwargs, with_group, with_result = inheritance.loads(packed)
     _adopt_main(function)
     if not with_group:
         result = function(int(os.environ["RANK"]), *args, **kwargs)
@@ -106,3 +70,14 @@ def _adopt_main(function: Callable[..., Any]) -> None:
         main.__dict__ = namespace
         namespace.setdefault("__file__", "<launched>")
         sys.modules["__main__"] = main  # type: ignore[assignment]
+    if sys.version_info >= (3, 14):
+        _fork_by_default()
+
+
+def _fork_by_default() -> None:
+    """Python 3.14's usual way to start a process runs `__main__`'s file again, which may be missing
+    or may launch the job once more. The function can still choose another way."""
+    import multiprocessing
+
+    default: Any = multiprocessing.context._default_context
+    default._default_context = multiprocessing.get_context("fork")
