@@ -23,6 +23,8 @@ def with_handler(call, handler=None, at=None):
 
     def count(frame, event, argument):
         nonlocal points
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return  # Python 3.14 reports this point, but runs no handler before the `with` block
         if event in ("call", "c_return") and not _is_in_finalizer(frame):
             points += 1
             if points == at:
