@@ -11,8 +11,8 @@ import statistics
 import sys
 from pathlib import Path
 
+from zmqdist.base.units import GIB, MIB, format_bytes
 from zmqdist.transports import tuning
-from zmqdist.units import GIB, MIB, format_bytes
 
 DOCS = Path(__file__).parents[1] / "docs"
 MPIS = ("Open MPI", "MPICH")
@@ -59,7 +59,7 @@ def markdown(rows):
             + [figure(medians[name], row["unit"]) if name in medians else "" for name in names]
             + [times(each[peer]) if peer in each else "" for peer in peers]
         )
-    if table in ("grid", "crowded", "everyday"):
+    if table in ("grid", "oversubscribed", "everyday"):
         means = [statistics.geometric_mean(e[peer] for e in by_row if peer in e) for peer in peers]
         lines.append(
             ["**geometric mean**", *[""] * len(names), *(f"**{times(m)}**" for m in means)]

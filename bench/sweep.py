@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 import zmqdist as dist
-from zmqdist.units import KIB, MIB, format_bytes
+from zmqdist.base.units import KIB, MIB, format_bytes
 
 NEVER = 2**40
 MOVES = ("broadcast", "all_gather", "all_reduce")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from zmqdist.units import KIB, MIB, format_bytes
+from zmqdist.base.units import KIB, MIB, format_bytes
 
 SIZES = [8, KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB]
 GRID = [("barrier", 0)] + [
@@ -44,7 +44,7 @@ def test_grid_with_2_ranks(cell, operation, size):
 
 @pytest.mark.parametrize(("operation", "size"), [each for each in GRID if each[1] <= 16 * MIB])
 def test_grid_with_4_ranks(cell, operation, size):
-    cell("crowded", operation, size, 4, ["zmqdist", "Open MPI"])
+    cell("oversubscribed", operation, size, 4, ["zmqdist", "Open MPI"])
 
 
 @pytest.mark.parametrize(("operation", "size"), OTHERS)

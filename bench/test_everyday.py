@@ -2,7 +2,7 @@
 
 import pytest
 
-from zmqdist.units import KIB, MIB, format_bytes
+from zmqdist.base.units import KIB, MIB, format_bytes
 
 NAMES = ["zmqdist", "tensors", "torch.distributed", "Open MPI", "MPICH", "gloo"]
 ON_ARRAYS = {

@@ -14,7 +14,7 @@ import pytest
 import zmqdist as dist
 from bench.contenders import MPIS, environment, mpi_command, zmqdist_command
 from bench.timing import per_call
-from zmqdist.units import GIB, KIB, MIB, format_bytes
+from zmqdist.base.units import GIB, KIB, MIB, format_bytes
 
 FIRST_BARRIER = {
     "zmqdist": "import zmqdist as d; d.init_process_group(); d.barrier(); first = not d.get_rank()",

@@ -7,7 +7,7 @@ import pytest
 
 import zmqdist as dist
 from bench.timing import per_call
-from zmqdist.units import KIB, MIB, format_bytes
+from zmqdist.base.units import KIB, MIB, format_bytes
 
 CASES = ["rpc_sync", "pipelined rpc_async", "64 MiB echo"]
 ROUNDS = 31  # many short turns, since the machine's speed drifts within seconds

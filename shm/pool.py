@@ -25,7 +25,6 @@ _ALIGNMENT = 64
 _MOST_SEGMENTS = 32  # for each lender and borrower: every mapping holds a descriptor
 _MOST_HELD = 16  # a borrower that keeps more than this takes copies, so that the pool lasts
 _IDLE_SECONDS = 5.0
-_STREAM_FROM = 8 * 2**20
 
 
 class Loan(NamedTuple):
@@ -59,9 +58,13 @@ class _Lent:
 
 
 class Lender:
-    """The segments that this process lends to one other. Thread-safe."""
+    """The segments that this process lends to one other. Thread-safe.
 
-    def __init__(self) -> None:
+    A loan of `stream_from` bytes or more is written past the cache.
+    """
+
+    def __init__(self, stream_from: int) -> None:
+        self._stream_from = stream_from
         self._segments: list[_Lent] = []
         self._lock = threading.RLock()
         self._closed = self._taking = False
@@ -76,7 +79,7 @@ class Lender:
         view = memoryview(lent.memory)
         try:
             for start, buffer in zip(starts, buffers, strict=True):
-                copy(view[start : start + len(buffer)], buffer, end >= _STREAM_FROM)
+                copy(view[start : start + len(buffer)], buffer, end >= self._stream_from)
         except BaseException:
             lent.memory[0] = _FREE
             raise

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from zmqdist.futures import Future, wait_all
+from zmqdist.base.futures import Future, wait_all
 
 
 def test_a_future_is_completed_once():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from zmqdist import trace
+from zmqdist.diagnostics import trace
 
 SCRIPT = """
 import os, signal, sys, time, numpy, zmqdist as dist

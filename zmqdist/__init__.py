@@ -6,7 +6,7 @@ __init__.pyi lists the same names for type checkers.
 
 import importlib as _importlib
 
-from zmqdist import _shadowing
+from zmqdist.host import shadowing as _shadowing
 
 __version__ = "0.1.0"
 

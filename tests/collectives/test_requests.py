@@ -247,7 +247,7 @@ def test_ranks_that_all_send_first_get_through_at_any_size(size, transport):
 def test_work_moves_on_while_nobody_waits_or_polls():
     def check(rank, size):
         total, inbox = np.full(300_000, rank + 1), np.zeros(3_000_000, np.uint8)
-        for pause in (0, 0.3):  # the second time, the background thread has parked
+        for pause in (0, 0.3):  # the second time, the background thread has gone idle
             time.sleep(pause)
             expected = noise(len(inbox), 1 - rank, int(10 * pause))
             total[:] = rank + 1

@@ -9,7 +9,7 @@ import pytest
 import zmqdist as dist
 from tests.collectives.array_cases import OPERATIONS, Case, ops_for
 from tests.jobs import on_ranks, options_for
-from zmqdist.tensors import as_array
+from zmqdist.base.arrays import as_array
 
 torch = pytest.importorskip("torch")
 

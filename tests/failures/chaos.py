@@ -24,7 +24,7 @@ import zmqdist as dist
 from tests.jobs import TRANSPORTS, options_for
 from zmqdist.host import folder, lifetime
 
-MEETING_SECONDS = 2  # a rank killed before it has announced itself is noticed only by this
+RENDEZVOUS_SECONDS = 2  # a rank killed before it has announced itself is noticed only by this
 HANG_SECONDS = 20
 
 
@@ -99,7 +99,7 @@ def live(plan, rank, scratch):
     url = "env://" if plan.scheme == "env" else f"file://{scratch}/store-{plan.seed}"
     stage, rng = "rendezvous", random.Random(plan.seed)
     try:
-        options = options_for(plan.transport, MEETING_SECONDS)
+        options = options_for(plan.transport, RENDEZVOUS_SECONDS)
         dist.init_process_group(None, url, None, plan.size, rank, pg_options=options)
         stage = "new_group"
         group = dist.new_group(timeout=10 * HANG_SECONDS)

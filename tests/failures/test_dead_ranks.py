@@ -10,7 +10,7 @@ import zmqdist as dist
 from tests.failures.case import WAYS_OUT, FailureCase, for_each, kill_self
 from tests.failures.sandbox import all_gone, until
 from tests.jobs import TRANSPORTS
-from zmqdist.store.meeting import Meeting
+from zmqdist.rendezvous.protocol import Rendezvous
 
 LARGE = 2**18
 
@@ -215,7 +215,7 @@ class TestDeathInRendezvous(FailureCase):
         scheme, victim = setting[:-2], int(setting[-1])
         if self.rank == 3:  # keeps the rendezvous open
             return
-        wait = Meeting._wait
+        wait = Rendezvous._wait
 
         def wait_then_leave(*arguments):
             self.announce(f"in-{self.rank}")
@@ -223,24 +223,24 @@ class TestDeathInRendezvous(FailureCase):
                 self.leave()
             wait(*arguments)
 
-        with mock.patch.object(Meeting, "_wait", wait_then_leave), self.blames(victim):
+        with mock.patch.object(Rendezvous, "_wait", wait_then_leave), self.blames(victim):
             self.join(init_method=f"{scheme}://{self.file_name}-meet", rank=self.rank, world_size=4)
 
     def test_a_rank_that_left_because_the_host_died_is_not_blamed(self):
         if self.rank == 3:  # keeps the rendezvous open
             return
-        wait = Meeting._wait
+        wait = Rendezvous._wait
 
-        def look_only_after_the_others_have_gone(meeting, missing):
-            if len(meeting._cards) == 3:
+        def look_only_after_the_others_have_gone(rendezvous, missing):
+            if len(rendezvous._cards) == 3:
                 self.meet("in", range(3))
                 if self.rank == 0:
                     self.leave()
                 until(lambda: all_gone(self.await_sign(f"in-{r}")[1] for r in range(self.rank)))
-            wait(meeting, missing)
+            wait(rendezvous, missing)
 
         with (
-            mock.patch.object(Meeting, "_wait", look_only_after_the_others_have_gone),
+            mock.patch.object(Rendezvous, "_wait", look_only_after_the_others_have_gone),
             self.assertRaises(dist.PeerFailedError) as caught,
         ):
             self.join(init_method=f"ipc://{self.file_name}-meet", rank=self.rank, world_size=4)

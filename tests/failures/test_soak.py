@@ -49,7 +49,7 @@ def soak(calls):
             dist.broadcast(array, number % size)
             factor = number % size + 1
         assert array.tobytes() == (base * factor).tobytes(), f"a wrong result in call {number}"
-        if draw > 0.99:  # messages sleep on a bell of their own
+        if draw > 0.99:
             dist.send(array + rank, (rank + 1) % size)
             dist.recv(base, (rank - 1) % size)
             assert np.array_equal(base, array + (rank - 1) % size)

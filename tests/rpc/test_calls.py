@@ -315,9 +315,9 @@ def test_futures_chain_can_be_awaited_and_can_answer_calls():
         )
         assert waits.wait() == -10
         assert rpc.remote(1, relay, (4,)).to_here() == -8
-        parked = [rpc.rpc_async(1, at_the_gate) for _ in range(50)]
+        waiting = [rpc.rpc_async(1, at_the_gate) for _ in range(50)]
         rpc.rpc_sync(1, open_the_gate)
-        assert rpc.wait_all(parked) == ["open"] * 50
+        assert rpc.wait_all(waiting) == ["open"] * 50
         with pytest.raises(TypeError, match="must return a Future"):
             rpc.rpc_sync(1, rpc.functions.async_execution(lambda: 1))
 

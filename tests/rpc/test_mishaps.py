@@ -18,7 +18,7 @@ from tests.failures.sandbox import can_mount, sandbox, with_own_shm
 from tests.rpc.workers import eventually, leftovers, on_mortal_workers, on_workers, vanish
 from zmqdist import rpc
 from zmqdist.rpc import current, forks, quiet
-from zmqdist.wire import switchboard
+from zmqdist.wire import reactor
 
 shelf, held_back = [], []
 
@@ -66,7 +66,7 @@ def test_an_rref_outlives_the_worker_that_passed_it_on_but_not_one_that_only_mea
 
 
 def hold_back_requests_with_rrefs_from(rank):
-    port = current.agent.switchboard._inbound
+    port = current.agent.reactor._inbound
     handle = port.handler
 
     def sort(envelope, body):
@@ -122,8 +122,8 @@ def test_a_failed_call_keeps_none_of_its_arguments():
 
 
 def test_shutdown_fails_futures_whose_replies_it_had_not_got_round_to(solo):
-    add, parked = solo.crew.add, []
-    solo.crew.add = lambda job, depth=-1: add(job, depth) if depth >= 0 else parked.append(job)
+    add, waiting = solo.crew.add, []
+    solo.crew.add = lambda job, depth=-1: add(job, depth) if depth >= 0 else waiting.append(job)
     first, second = (rpc.rpc_async(0, abs, (n,)) for n in (1, 2))
     chained = first.then(lambda _: second._await(5))
     eventually(lambda: solo.crew.finished == 2)
@@ -149,11 +149,11 @@ def test_ctrl_c_between_the_frames_of_a_call_spoils_no_other(solo, monkeypatch, 
     def torn(socket, frames, flags):
         monkeypatch.undo()
         for number, frame in enumerate(frames[:frames_sent], 1):
-            socket.send(frame, 0 if number == len(frames) else switchboard.zmq.SNDMORE)
+            socket.send(frame, 0 if number == len(frames) else reactor.zmq.SNDMORE)
         raise KeyboardInterrupt
 
     shelf.clear()
-    monkeypatch.setattr(switchboard, "send_frames", torn)
+    monkeypatch.setattr(reactor, "send_frames", torn)
     with pytest.raises(KeyboardInterrupt):
         rpc.rpc_async(0, shelve, (np.arange(1000),))  # four frames
     assert rpc.rpc_async(0, abs, (-2,), timeout=5).wait() == 2

@@ -57,12 +57,12 @@ def leftovers(ranks):
 def delay_requests(seed):
     """From now on this worker reads each request after a random pause, so in any order."""
     agent, chance = current.agent, random.Random(seed)
-    port = agent.switchboard._inbound
+    port = agent.reactor._inbound
     handle = port.handler
 
     def deliver(envelope, body):
         handle(envelope, body)
-        agent.switchboard.wake()
+        agent.reactor.wake()
 
     def later(*message):
         timer = threading.Timer(chance.choice([0, 0, 0.002, 0.01, 0.06]), deliver, message)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import shm
-from tests.shm.boards import Hooks, exchanges, on_threads
+from tests.shm.exchanges import Hooks, exchanges, on_threads
 
 SUM = 0
 
@@ -37,7 +37,7 @@ def test_a_sleeper_is_woken_by_the_last_rank_rather_than_by_its_next_check():
             exchange.barrier()
 
     start = time.monotonic()
-    on_threads(exchanges(3, patience=30), rank)
+    on_threads(exchanges(3, timeout=30), rank)
     assert time.monotonic() - start < 20
 
 
@@ -68,7 +68,7 @@ def test_a_mismatch_raises_what_the_hook_returns_and_leaves_the_exchange_usable(
 
 
 def test_giving_up_names_the_missing_closes_the_exchange_and_tells_the_others():
-    first, second, _ = exchanges(3, patience=0.02)
+    first, second, _ = exchanges(3, timeout=0.02)
     first.write_note(b"last words")
     assert not second.has_left(0)
     with pytest.raises(TimeoutError, match=r"\[1, 2\]"):

@@ -5,7 +5,7 @@ import pytest
 
 import shm
 from shm._core import choose_vectors
-from tests.shm.boards import exchanges, on_threads
+from tests.shm.exchanges import exchanges, on_threads
 
 SUM, AVG, PRODUCT, MIN, MAX = range(5)
 

@@ -9,7 +9,7 @@ from shm.pool import Borrower, Lender
 
 @pytest.fixture
 def lender():
-    lender = Lender()
+    lender = Lender(stream_from=2**23)
     yield lender
     lender.close()
 

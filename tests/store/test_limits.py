@@ -22,7 +22,7 @@ def test_a_stopped_user_of_a_file_store_times_the_others_out(script, folder):
             print("locked")
             os.kill(os.getpid(), signal.SIGSTOP)
         store = dist.FileStore(path)
-        store._handle.log(10)._in_turn(stop, 10)
+        store._handle.log(10)._locked(stop, 10)
         """,
         path=path,
     )
@@ -61,11 +61,11 @@ def test_a_wait_for_many_keys_looks_at_each_only_a_few_times():
 def test_requests_are_dropped_with_their_connection(scheme, script, folder, background):
     endpoint = "tcp://127.0.0.1:0" if scheme == "tcp" else f"ipc://{folder}/socket"
     with dist.ZmqStore(endpoint, is_master=True, timeout=0) as master:
-        parking, staying = master._server._parking, background(master.get, "stays")
+        pending, staying = master._server._pending, background(master.get, "stays")
         client = script("dist.ZmqStore(at, timeout=0).get('leaves')", at=master.endpoint)
-        eventually(lambda: len(parking._by_key) == 2)
+        eventually(lambda: len(pending._by_key) == 2)
         client.kill()
-        eventually(lambda: list(parking._by_key) == ["stays"])
+        eventually(lambda: list(pending._by_key) == ["stays"])
         master.set("stays", "here")
         assert staying.result() == b"here"
 
@@ -97,10 +97,10 @@ def test_a_host_that_is_short_of_descriptors_refuses_clients_and_lives(script, f
 def test_a_burst_of_threads_leaves_few_sockets_behind(master, background):
     client = dist.TCPStore("127.0.0.1", master.port)
     gets = [background(client.get, "k") for _ in range(40)]
-    eventually(lambda: len(master._server._parking.waiting_for("k")) == 40)
+    eventually(lambda: len(master._server._pending.waiting_for("k")) == 40)
     master.set("k", "v")
     assert [get.result() for get in gets] == [b"v"] * 40
-    assert len(client._handle.connection._requester._idle) < 20
+    assert len(client._handle.connection._client._idle) < 20
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "ipc"])

@@ -76,7 +76,7 @@ def test_the_bytes_are_as_documented(master, connect):
     assert bare.recv() == bytes.fromhex("01 92 a26f6b 05")
 
 
-def test_one_parked_request_is_answered_when_its_key_is_set(master, connect):
+def test_one_pending_request_is_answered_when_its_key_is_set(master, connect):
     bare = connect(master.endpoint, zmq.DEALER)
     bare.send_multipart([b"first", b"", frame("get", ["k"])])
     bare.send_multipart([b"second", b"", frame("check", ["k"])])

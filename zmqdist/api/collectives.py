@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from zmqdist.api.groups import Group, default, engine_of
+from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.process_group.work import Work
 from zmqdist.transports.reduce_op import ReduceOp
-from zmqdist.units import Timeout, to_seconds
 
 
 def barrier(

@@ -9,13 +9,13 @@ from itertools import islice
 from typing import Any, NoReturn, cast
 
 from shm._core import Engine
+from zmqdist.base.units import Timeout
 from zmqdist.process_group.group import ProcessGroup
 from zmqdist.process_group.options import Options, settle
 from zmqdist.process_group.work import Work
+from zmqdist.rendezvous.init_method import RendezvousParams, resolve_init_method
 from zmqdist.store.base import Store
-from zmqdist.store.rendezvous import Place, find_place
 from zmqdist.transports.tuning import TRANSPORTS
-from zmqdist.units import Timeout
 
 _BACKENDS = ("zmqdist", "gloo")
 
@@ -144,15 +144,15 @@ def init_process_group(
         raise ValueError("the default process group is already initialized; destroy it first")
     backend = _backend(backend, "zmqdist")
     options = settle(pg_options, timeout, shm_threshold)
-    place = find_place(init_method, store, rank, world_size, options.seconds)
-    members, topic = tuple(range(place.size)), f"init_process_group/{group_name}"
+    params = resolve_init_method(init_method, store, rank, world_size, options.seconds)
+    members, topic = tuple(range(params.size)), f"init_process_group/{group_name}"
     try:
         world = ProcessGroup._formed(
-            place, members, group_name or "world", topic, options, None, backend
+            params, members, group_name or "world", topic, options, None, backend
         )
     except BaseException:
         if store is None:
-            place.store._release()
+            params.store._release()
         raise
     default.set(world, owns_store=store is None)
 
@@ -206,10 +206,10 @@ def new_group(
 
     world._communicator.raise_if_forked()
     job = world._job
-    place = Place(job.store, members.index(world._rank), len(members))
+    params = RendezvousParams(job.store, members.index(world._rank), len(members))
     topic = f"new_group/{job.token}/{','.join(map(str, members))}"
     name = group_desc or str(default.groups_made)
-    subgroup = ProcessGroup._formed(place, members, name, topic, options, job, backend)
+    subgroup = ProcessGroup._formed(params, members, name, topic, options, job, backend)
     default.subgroups.append(subgroup)
     return subgroup
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from zmqdist.api.groups import Group, find_for
 from zmqdist.errors import DistBackendError, MismatchError
-from zmqdist.pickling import pack, unpack
 from zmqdist.process_group import checks
 from zmqdist.process_group.group import ProcessGroup
 from zmqdist.process_group.object_exchange import NOTHING, all_gather, all_to_all, broadcast
+from zmqdist.serialization.pickling import pack, unpack
 
 _MANIFEST_TAG = -1  # no caller can use a negative tag
 _MANIFEST = struct.Struct("<qQ")  # the tag and the number of the buffers that follow

@@ -13,13 +13,13 @@ import numpy as np
 import shm
 from shm.dtypes import BFLOAT16
 from zmqdist.api.groups import Group, find_for
+from zmqdist.base.arrays import Array, as_array, dtype_name
+from zmqdist.base.units import format_bytes
 from zmqdist.errors import DistBackendError, MismatchError, name_ranks
 from zmqdist.process_group import checks
 from zmqdist.process_group.group import ProcessGroup
 from zmqdist.process_group.object_exchange import all_gather
 from zmqdist.process_group.single_host import SingleHostCommunicator
-from zmqdist.tensors import Array, as_array, dtype_name
-from zmqdist.units import format_bytes
 
 _Layout = tuple[tuple[int, ...], np.dtype[Any]]
 

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from zmqdist.futures import Future
-from zmqdist.pickling import reduce_tensor
+from zmqdist.base.futures import Future
 from zmqdist.rpc import current
 from zmqdist.rpc.agent import Agent
 from zmqdist.rpc.functions import Later
 from zmqdist.rpc.future import Future as RpcFuture
+from zmqdist.serialization.pickling import reduce_tensor
 
 Crossing = tuple[int, int]
 """The rank that sent a tensor, and its number there."""

@@ -15,7 +15,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from zmqdist.autograd.contexts import Context, Crossing, find
-from zmqdist.futures import wait_all
+from zmqdist.base.futures import wait_all
 from zmqdist.rpc import current
 
 Gradients = dict[Crossing, torch.Tensor]

@@ -1,4 +1,9 @@
-"""The `zmqdist` command."""
+"""The `zmqdist` command. This file declares every option, and hands over to one file per command.
+
+run.py    `zmqdist run`, which turns its options into a `launcher.job.Job`
+info.py   `zmqdist info`
+bench.py  `zmqdist bench`
+"""
 
 from __future__ import annotations
 

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from zmqdist.api import collectives, groups
+from zmqdist.base.units import KIB, MIB, format_bytes
 from zmqdist.launcher.functions import launch
 from zmqdist.transports.reduce_op import ReduceOp
-from zmqdist.units import KIB, MIB, format_bytes
 
 _SIZES = (8, KIB, 64 * KIB, MIB, 16 * MIB)
 _BATCH_SECONDS, _BATCHES = 0.02, 5

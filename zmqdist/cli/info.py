@@ -6,13 +6,13 @@ from importlib import metadata
 
 import shm
 from zmqdist import __version__
+from zmqdist.base.units import MIB, format_bytes
 from zmqdist.errors import DistError
 from zmqdist.host import folder
 from zmqdist.host.machine import core_count
 from zmqdist.host.variables import misspellings
 from zmqdist.process_group.options import Options
 from zmqdist.transports import tuning
-from zmqdist.units import MIB, format_bytes
 
 _ENOUGH_MEMORY = 256 * MIB
 

@@ -69,7 +69,7 @@ def _traced(option: str | None) -> Iterator[None]:
     if not (path := trace_variable()):
         yield
         return
-    from zmqdist.trace import Trace
+    from zmqdist.diagnostics.trace import Trace
 
     trace = Trace(path)
     try:

@@ -5,7 +5,7 @@ import math
 import os
 
 from shm import cgroup
-from zmqdist.units import MIB, to_bytes, variable
+from zmqdist.base.units import MIB, to_bytes, variable
 
 
 @functools.cache

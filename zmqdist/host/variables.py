@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from zmqdist.units import to_bytes, variable
+from zmqdist.base.units import to_bytes, variable
 
 KNOWN = (
     "ZMQDIST_HOST_ID",

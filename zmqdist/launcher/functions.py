@@ -11,10 +11,10 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.errors import ProcessFailedError
 from zmqdist.launcher.job import Job
 from zmqdist.launcher.task import Task, pack, result_of
-from zmqdist.units import Timeout, to_seconds
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ import types
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from zmqdist.closures import NAMED_KINDS, ClosurePickler
+from zmqdist.serialization.closures import NAMED_KINDS, ClosurePickler
 
 MADE_AFRESH = {
     type(threading.Lock()): "Lock",

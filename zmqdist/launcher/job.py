@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from shm import MAX_RANKS
+from zmqdist.base.units import variable
 from zmqdist.errors import DistTimeoutError, ProcessFailedError, name_ranks
 from zmqdist.host import folder
 from zmqdist.host.machine import core_count, usable_cores
 from zmqdist.host.variables import trace_variable
 from zmqdist.launcher.output import Tagger, say
 from zmqdist.launcher.rank import Failure, Rank
-from zmqdist.units import variable
 from zmqdist.wire import endpoint as endpoints
 
 SHUTDOWN_SECONDS = 30.0
@@ -128,7 +128,7 @@ class Job:
                 self._selector.register(fd, selectors.EVENT_READ, rank)
 
         # Imported only now, so that it loads while the ranks do.
-        from zmqdist.store.launched import host_for
+        from zmqdist.rendezvous.launcher_store import host_for
 
         store_stack.enter_context(host_for(endpoint, [rank.process.pid for rank in self.ranks]))
 

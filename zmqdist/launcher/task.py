@@ -43,7 +43,7 @@ def run(packed: bytes) -> bytes:
         return pickle.dumps((pickle.dumps(result if with_result else None), []))
 
     from zmqdist.api.groups import init_process_group
-    from zmqdist.pickling import pack
+    from zmqdist.serialization.pickling import pack
 
     init_process_group()
     stream, buffers = pack(function(*args, **kwargs), same_program=True)

@@ -18,6 +18,7 @@ from msgspec.msgpack import decode, encode
 import shm
 from shm import cgroup
 from zmqdist import __version__
+from zmqdist.base.units import format_bytes, variable
 from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
 from zmqdist.host import folder
 from zmqdist.host.machine import host_id, usable_cores
@@ -28,18 +29,17 @@ from zmqdist.process_group.communicator import Communicator
 from zmqdist.process_group.failure_detector import FailureDetector
 from zmqdist.process_group.options import Options
 from zmqdist.process_group.single_host import SingleHostCommunicator
+from zmqdist.rendezvous.init_method import RendezvousParams, spans_hosts
+from zmqdist.rendezvous.protocol import PeerInfo, Rendezvous
 from zmqdist.store.base import Store
-from zmqdist.store.meeting import Card, Meeting
 from zmqdist.store.prefix import PrefixStore
-from zmqdist.store.rendezvous import Place, spans_hosts
 from zmqdist.transports import shm as shm_transport
 from zmqdist.transports import tuning
 from zmqdist.transports.zmq import ZmqTransport
-from zmqdist.units import format_bytes, variable
 from zmqdist.wire import endpoint as endpoints
 
 if TYPE_CHECKING:
-    from zmqdist.trace import Trace
+    from zmqdist.diagnostics.trace import Trace
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class JobContext:
     detectors: weakref.WeakSet[FailureDetector] = field(default_factory=weakref.WeakSet)
 
 
-class _Facts(msgspec.Struct):
+class _HostInfo(msgspec.Struct):
     host: str
     cores: list[int]
     program: str
@@ -65,7 +65,7 @@ class _Facts(msgspec.Struct):
 
 
 def bootstrap(
-    place: Place,
+    params: RendezvousParams,
     global_ranks: tuple[int, ...],
     name: str,
     topic: str,
@@ -73,42 +73,44 @@ def bootstrap(
     job: JobContext,
 ) -> Communicator:
     """Returns once all the members have attached."""
-    if place.size > shm.MAX_RANKS and not (spans_hosts() or variable("ZMQDIST_HOST_ID")):
-        raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks on a host, not {place.size}")
+    if params.size > shm.MAX_RANKS and not (spans_hosts() or variable("ZMQDIST_HOST_ID")):
+        raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks on a host, not {params.size}")
     for sentence in () if job.token else misspellings():
         warnings.warn(sentence, stacklevel=5)
     expected = [job.processes[member] for member in global_ranks if member in job.processes]
     settings = {"zmqdist's version": __version__, "shm_threshold": f"{options.threshold} B"}
-    facts = _Facts(host_id(), usable_cores(), program_id(), folder.path())
+    host_info = _HostInfo(host_id(), usable_cores(), program_id(), folder.path())
 
     with (
         _first_cause(job, global_ranks),
-        Meeting(place, topic, options.seconds, global_ranks, expected) as meeting,
+        Rendezvous(params, topic, options.seconds, global_ranks, expected) as rendezvous,
     ):
-        cards = meeting.join(settings, encode(facts))
-        everyone = [decode(card.payload, type=_Facts) for card in cards]
+        peers = rendezvous.join(settings, encode(host_info))
+        everyone = [decode(peer.payload, type=_HostInfo) for peer in peers]
         if not job.token:
-            _found(job, global_ranks, cards, everyone)
+            _describe_job(job, global_ranks, peers, everyone)
         hosts: dict[str, list[int]] = {}
         for rank, other in enumerate(everyone):
             hosts.setdefault(other.host, []).append(rank)
         if len(hosts) == 1:
-            return _attach(meeting, place, global_ranks, name, cards, options, job)
-        _require_torch(meeting, global_ranks)
+            return _attach(rendezvous, params, global_ranks, name, peers, options, job)
+        _require_torch(rendezvous, global_ranks)
 
     from zmqdist.process_group.hierarchical import HierarchicalCommunicator
 
-    here, token = hosts[facts.host], cards[0].nonce.hex()
+    here, token = hosts[host_info.host], peers[0].nonce.hex()
     if len(here) > shm.MAX_RANKS:
         raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks on a host, not {len(here)}")
-    at_home = place._replace(rank=here.index(place.rank), size=len(here), hosted_by_rank_0=False)
+    on_this_host = params._replace(
+        rank=here.index(params.rank), size=len(here), hosted_by_rank_0=False
+    )
     neighbours = tuple(global_ranks[rank] for rank in here)
-    local = bootstrap(at_home, neighbours, name, f"{topic}/{token}/{here[0]}", options, job)
+    local = bootstrap(on_this_host, neighbours, name, f"{topic}/{token}/{here[0]}", options, job)
     assert isinstance(local, SingleHostCommunicator)
     try:
-        store = PrefixStore(f"zmqdist/gloo/{token}", place.store)
+        store = PrefixStore(f"zmqdist/gloo/{token}", params.store)
         return HierarchicalCommunicator(
-            local, list(hosts.values()), place.rank, global_ranks, store
+            local, list(hosts.values()), params.rank, global_ranks, store
         )
     except BaseException:
         local.close()
@@ -116,43 +118,43 @@ def bootstrap(
 
 
 def _attach(
-    meeting: Meeting,
-    place: Place,
+    rendezvous: Rendezvous,
+    params: RendezvousParams,
     global_ranks: tuple[int, ...],
     name: str,
-    cards: list[Card],
+    peers: list[PeerInfo],
     options: Options,
     job: JobContext,
 ) -> SingleHostCommunicator:
     with contextlib.ExitStack() as on_failure:
-        segment, offer = _share_segment(meeting, place, options, job)
+        segment, offer = _share_segment(rendezvous, params, options, job)
         try:
             mapped = shm_transport.GroupMemory(
-                segment, offer.sizes, place.rank, global_ranks, job.oversubscribed
+                segment, offer.sizes, params.rank, global_ranks, job.oversubscribed
             )
             on_failure.callback(mapped.close)
-            processes = [card.process for card in cards]
+            processes = [peer.process for peer in peers]
             detector = FailureDetector(
                 f"group {name!r}",
-                place.rank,
+                params.rank,
                 global_ranks,
                 processes,
                 options.seconds,
                 job.detectors,
             )
-            zmq = _zmq_transport(place.rank, cards) if offer.sizes.zmq_below else None
+            zmq = _zmq_transport(params.rank, peers) if offer.sizes.zmq_below else None
             communicator = SingleHostCommunicator(
                 mapped, detector, zmq, _trace(), options._first_round
             )
             on_failure.callback(communicator.close)
-            meeting.all_gather(b"attached")
+            rendezvous.all_gather(b"attached")
         finally:
             segment.unlink()
             folder.remove_if_empty()
         if offer.shortage:
             _warn_once(job, offer.shortage)
         on_failure.pop_all()
-    _log.debug("rank %d of %d joined group %r with %r", place.rank, place.size, name, offer.sizes)
+    _log.debug("rank %d of %d joined group %r with %r", params.rank, params.size, name, offer.sizes)
     return communicator
 
 
@@ -160,13 +162,13 @@ def _trace() -> Trace | None:
     """Only a traced job pays for importing the module."""
     if not trace_variable():
         return None
-    from zmqdist import trace
+    from zmqdist.diagnostics import trace
 
     return trace.current()
 
 
-def _require_torch(meeting: Meeting, global_ranks: tuple[int, ...]) -> None:
-    answers = meeting.all_gather(b"yes" if importlib.util.find_spec("torch") else b"")
+def _require_torch(rendezvous: Rendezvous, global_ranks: tuple[int, ...]) -> None:
+    answers = rendezvous.all_gather(b"yes" if importlib.util.find_spec("torch") else b"")
     if without := [name for name, answer in zip(global_ranks, answers, strict=True) if not answer]:
         raise DistBackendError(
             "the ranks are on different hosts, or do not share /dev/shm and process ids. Such a "
@@ -177,7 +179,7 @@ def _require_torch(meeting: Meeting, global_ranks: tuple[int, ...]) -> None:
 
 @contextlib.contextmanager
 def _first_cause(job: JobContext, global_ranks: tuple[int, ...]) -> Iterator[None]:
-    """A meeting sees who is gone, or only that its store is. The older groups know why."""
+    """A rendezvous sees who is gone, or only that its store is. The older groups know why."""
     try:
         yield
     except (PeerFailedError, DistNetworkError) as error:
@@ -195,41 +197,44 @@ def _first_cause(job: JobContext, global_ranks: tuple[int, ...]) -> Iterator[Non
         raise failure from error
 
 
-def _found(
-    job: JobContext, global_ranks: tuple[int, ...], cards: list[Card], facts: list[_Facts]
+def _describe_job(
+    job: JobContext,
+    global_ranks: tuple[int, ...],
+    peers: list[PeerInfo],
+    host_info: list[_HostInfo],
 ) -> None:
-    job.token = cards[0].nonce.hex()
-    job.processes = {name: card.process for name, card in zip(global_ranks, cards, strict=True)}
-    here = [rank for rank in facts if rank.host == host_id()]
+    job.token = peers[0].nonce.hex()
+    job.processes = {name: peer.process for name, peer in zip(global_ranks, peers, strict=True)}
+    here = [rank for rank in host_info if rank.host == host_id()]
     cores = {core for rank in here for core in rank.cores}
     job.oversubscribed = len(here) > min(len(cores), cgroup.cpu_quota())
-    job.same_program = len({rank.program for rank in facts}) == 1
+    job.same_program = len({rank.program for rank in host_info}) == 1
 
 
 def _share_segment(
-    meeting: Meeting, place: Place, options: Options, job: JobContext
+    rendezvous: Rendezvous, params: RendezvousParams, options: Options, job: JobContext
 ) -> tuple[shm.Segment, shm_transport.Offer]:
-    if place.rank != 0:
-        offer = decode(meeting.broadcast(b""), type=shm_transport.Offer)
+    if params.rank != 0:
+        offer = decode(rendezvous.broadcast(b""), type=shm_transport.Offer)
         try:
             return shm.Segment.attach(offer.name), offer
         except FileNotFoundError:
-            meeting.await_failure()  # somebody has given up and removed it
+            rendezvous.await_failure()  # somebody has given up and removed it
     budget = tuning.budget_for(len(job.detectors), shm.free_bytes())
-    sizes = tuning.sizes_for(place.size, options.threshold, budget)
+    sizes = tuning.sizes_for(params.size, options.threshold, budget)
     segment, offer = shm_transport.create(
-        place.size, msgspec.structs.replace(sizes, **options._sizes)
+        params.size, msgspec.structs.replace(sizes, **options._sizes)
     )
     try:
-        meeting.broadcast(encode(offer))
+        rendezvous.broadcast(encode(offer))
     except BaseException:
         segment.unlink()
         raise
     return segment, offer
 
 
-def _zmq_transport(rank: int, cards: list[Card]) -> ZmqTransport:
-    paths = [os.path.join(decode(c.payload, type=_Facts).folder, c.nonce.hex()) for c in cards]
+def _zmq_transport(rank: int, peers: list[PeerInfo]) -> ZmqTransport:
+    paths = [os.path.join(decode(c.payload, type=_HostInfo).folder, c.nonce.hex()) for c in peers]
     return ZmqTransport(rank, [endpoints.parse(f"ipc://{path}") for path in paths])
 
 

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from zmqdist.base.arrays import Array, as_array, describe, dtype_name
+from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.errors import DistBackendError
-from zmqdist.tensors import Array, as_array, describe, dtype_name
 from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
-from zmqdist.units import Timeout, to_seconds
 
 
 def array(operation: str, what: str, value: Any, writable: bool) -> Array:

@@ -21,7 +21,7 @@ from zmqdist.process_group.work import Work
 from zmqdist.transports.tuning import TRANSPORTS, Sizes
 
 if TYPE_CHECKING:
-    from zmqdist.trace import Trace
+    from zmqdist.diagnostics.trace import Trace
 
 _PARTING_SECONDS = 0.5  # for work in flight, when a script ends without waiting for it
 _JOIN_SECONDS = 0.5  # the background thread may be inside somebody's callback

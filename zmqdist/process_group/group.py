@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 from typing import Any, NoReturn
 
+from zmqdist.base.units import Timeout
 from zmqdist.host import folder
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.process_group.bootstrap import JobContext, bootstrap
 from zmqdist.process_group.options import Options, settle
+from zmqdist.rendezvous.init_method import RendezvousParams, check_rank
 from zmqdist.store.foreign import adapt
-from zmqdist.store.rendezvous import Place, check_rank
-from zmqdist.units import Timeout
 
 
 class ProcessGroup:
@@ -36,12 +36,12 @@ class ProcessGroup:
     ) -> None:
         if isinstance(options, Timeout | int):
             options, timeout = None, options
-        place = Place(adapt(store), operator.index(rank), operator.index(size))
-        check_rank(place.rank, place.size)
+        params = RendezvousParams(adapt(store), operator.index(rank), operator.index(size))
+        check_rank(params.rank, params.size)
         folder.sweep()
         settings = settle(options, timeout, shm_threshold)
         self._join(
-            place, tuple(range(place.size)), "standalone", "group", settings, None, "zmqdist"
+            params, tuple(range(params.size)), "standalone", "group", settings, None, "zmqdist"
         )
 
     def rank(self) -> int:
@@ -69,7 +69,7 @@ class ProcessGroup:
 
     def _join(
         self,
-        place: Place,
+        params: RendezvousParams,
         global_ranks: tuple[int, ...],
         name: str,
         topic: str,
@@ -78,11 +78,11 @@ class ProcessGroup:
         backend: str,
     ) -> None:
         self.group_name = name
-        self._rank, self._global_ranks = place.rank, global_ranks
+        self._rank, self._global_ranks = params.rank, global_ranks
         self._options, self._backend = options, backend
-        self._job = job or JobContext(place.store)
+        self._job = job or JobContext(params.store)
         self._communicator = communicator = bootstrap(
-            place, global_ranks, name, topic, options, self._job
+            params, global_ranks, name, topic, options, self._job
         )
         self._engine = communicator.engine
         self._closer = Closer(self, Stage.GROUPS, communicator.close, communicator.disown)

@@ -6,8 +6,8 @@ from typing import Any
 
 from shm.dtypes import ELEMENTS
 from shm.requests import Collective, Message
+from zmqdist.base.arrays import as_array, describe
 from zmqdist.errors import MismatchError, name_ranks
-from zmqdist.tensors import as_array, describe
 from zmqdist.transports.reduce_op import ReduceOp
 
 _LONGEST = 1000  # every mailbox holds this much

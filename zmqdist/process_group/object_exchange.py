@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from zmqdist.base.arrays import Array
 from zmqdist.errors import DistBackendError
-from zmqdist.pickling import Packed, pack, unpack
 from zmqdist.process_group.group import ProcessGroup
-from zmqdist.tensors import Array
+from zmqdist.serialization.pickling import Packed, pack, unpack
 
 NOTHING: Any = object()
 """In place of an object: this rank sends none, or got none."""

@@ -3,9 +3,9 @@
 import copy
 from typing import Any
 
+from zmqdist.base.units import Timeout, to_bytes, to_seconds
 from zmqdist.host.variables import shm_threshold_variable
 from zmqdist.transports.tuning import DEFAULT_THRESHOLD
-from zmqdist.units import Timeout, to_bytes, to_seconds
 
 DEFAULT_TIMEOUT = 1800.0
 

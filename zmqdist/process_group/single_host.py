@@ -19,7 +19,7 @@ from zmqdist.transports.shm import GroupMemory
 from zmqdist.transports.zmq import ZmqTransport
 
 if TYPE_CHECKING:
-    from zmqdist.trace import Trace
+    from zmqdist.diagnostics.trace import Trace
 
 _STRAGGLER_SECONDS = 5.0  # for what ZeroMQ still has under way when its sender leaves
 

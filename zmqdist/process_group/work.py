@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from shm._core import Request
 from shm.requests import Message, details
+from zmqdist.base.futures import Future
 from zmqdist.errors import DistTimeoutError
-from zmqdist.futures import Future
 
 
 class Work(Request):

@@ -7,7 +7,7 @@ import importlib as _importlib
 import sys as _sys
 import types as _types
 
-from zmqdist.futures import wait_all
+from zmqdist.base.futures import wait_all
 from zmqdist.rpc import first_spelling as _first_spelling
 from zmqdist.rpc import functions
 from zmqdist.rpc.api import get_worker_info, init_rpc, remote, rpc_async, rpc_sync, shutdown

@@ -13,9 +13,11 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from zmqdist import trace
+from zmqdist.base.units import Timeout, to_seconds
+from zmqdist.diagnostics import trace
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.host.threads import is_held
+from zmqdist.rendezvous.init_method import RendezvousParams
 from zmqdist.rpc import crew, current, failures, messages
 from zmqdist.rpc.calls import Call, Calls
 from zmqdist.rpc.forks import Forks
@@ -28,11 +30,9 @@ from zmqdist.rpc.rref import RRef
 from zmqdist.rpc.serving import Request
 from zmqdist.rpc.upkeep import Upkeep
 from zmqdist.rpc.workers import Peer, Roster
-from zmqdist.store.rendezvous import Place
-from zmqdist.units import Timeout, to_seconds
 from zmqdist.wire import endpoint as endpoints
-from zmqdist.wire.requester import DisconnectedError, Resume
-from zmqdist.wire.switchboard import Switchboard
+from zmqdist.wire.reactor import Reactor
+from zmqdist.wire.req_client import DisconnectedError, Resume
 
 _PARTING_SECONDS = 0.2  # for handlers that are still running when the agent closes
 _MOST_BLOCKING_SOCKETS = 8  # further handlers that wait share one socket, and need no descriptors
@@ -43,21 +43,21 @@ Kwargs = Mapping[str, Any]
 
 
 class Agent:
-    def __init__(self, name: str, place: Place, options: RpcBackendOptions, seconds: float) -> None:
+    def __init__(
+        self, name: str, place: RendezvousParams, options: RpcBackendOptions, seconds: float
+    ) -> None:
         """Meets the other workers within `seconds`. Their calls wait until `start`."""
         self._trace = trace.current()
         endpoint = endpoints.private()
-        self.switchboard = Switchboard(endpoint, self._on_request, self._on_reply)
+        self.reactor = Reactor(endpoint, self._on_request, self._on_reply)
         try:
             self.roster = Roster(place, name, endpoint, seconds)
         except BaseException:
-            self.switchboard.close()
+            self.reactor.close()
             raise
         self.references = References(place.rank)
         self.calls, self.forks, self.quiet = Calls(), Forks(self), Quiet(self)
-        self.crew = crew.Crew(
-            options.num_worker_threads, Upkeep(self).listen, self.switchboard.wake
-        )
+        self.crew = crew.Crew(options.num_worker_threads, Upkeep(self).listen, self.reactor.wake)
         self.scopes: dict[int, Any] = {}
         """Autograd's contexts on this worker, by id."""
         self.stepping = threading.Lock()
@@ -71,11 +71,7 @@ class Agent:
 
     def refuse_if_nested(self) -> None:
         """The threads that would answer a signal handler's call need the locks that it holds."""
-        if (
-            is_held(self.calls.lock)
-            or is_held(self.references.lock)
-            or self.switchboard.is_in_use()
-        ):
+        if is_held(self.calls.lock) or is_held(self.references.lock) or self.reactor.is_in_use():
             raise RuntimeError("RPC is in use by the call that this one has interrupted")
 
     def census(self) -> dict[str, int]:
@@ -228,7 +224,7 @@ class Agent:
         """Blocks while the callee is too far behind: back-pressure, rather than a lost message."""
         to, refused = call.to, False
         try:
-            while to.gone or not self.switchboard.request(to.endpoint, call.label, frames):
+            while to.gone or not self.reactor.request(to.endpoint, call.label, frames):
                 refused = True
                 if obstacle := self._obstacle(call):
                     raise obstacle
@@ -314,7 +310,7 @@ class Agent:
     def _close(self) -> None:
         self._refusal = current.not_initialized
         self.crew.stop(_PARTING_SECONDS)
-        self.switchboard.close()
+        self.reactor.close()
         self.calls.cut_short()
         self.references.close(current.not_initialized())
         self.scopes.clear()

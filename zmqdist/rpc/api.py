@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from zmqdist.api import groups
+from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.host.threads import threads_are_green
+from zmqdist.rendezvous.init_method import resolve_init_method
 from zmqdist.rpc import crew, current
 from zmqdist.rpc.agent import Agent
 from zmqdist.rpc.future import Future
@@ -15,8 +17,6 @@ from zmqdist.rpc.options import RpcBackendOptions, check_backend
 from zmqdist.rpc.rref import RRef
 from zmqdist.rpc.workers import WorkerInfo, check_name
 from zmqdist.store.base import Store
-from zmqdist.store.rendezvous import find_place
-from zmqdist.units import Timeout, to_seconds
 
 T = TypeVar("T")
 Worker = str | int | WorkerInfo
@@ -65,12 +65,12 @@ def init_rpc(
         elif groups.is_initialized():
             url, store = None, groups.default_store()
     seconds = max(to_seconds(options.rpc_timeout), _LEAST_START_SECONDS)
-    place = find_place(url, store, rank, size, seconds)
+    params = resolve_init_method(url, store, rank, size, seconds)
     try:
-        current.agent = Agent(name, place, options, seconds)
+        current.agent = Agent(name, params, options, seconds)
     finally:
         if store is None:
-            place.store._release()
+            params.store._release()
     current.agent.crew.start()
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from zmqdist.pickling import pack, unpack
+from zmqdist.serialization.pickling import pack, unpack
 
-_OURS = ("zmqdist.rpc.", "zmqdist.futures")
+_OURS = ("zmqdist.rpc.", "zmqdist.base.futures")
 _ON = "\n\nOn worker "
 _LONGEST_HISTORY = 20_000  # characters, after which further workers add no traceback
 T = TypeVar("T")

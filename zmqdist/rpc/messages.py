@@ -16,16 +16,13 @@ import cloudpickle
 import msgspec
 
 from shm.pool import Loan
-from zmqdist.closures import NAMED_KINDS, ClosurePickler, find
-from zmqdist.pickling import Packer, is_plain_tensor, unpack
 from zmqdist.rpc.current import Scope
 from zmqdist.rpc.references import Id, Ticket
 from zmqdist.rpc.rref import RRef
 from zmqdist.rpc.workers import Peer
-from zmqdist.units import KIB
-
-LOAN_FROM = 128 * KIB
-"""From this many bytes of arrays, a loan is faster than frames. bench/test_rpc.py shows it."""
+from zmqdist.serialization.closures import NAMED_KINDS, ClosurePickler, find
+from zmqdist.serialization.pickling import Packer, is_plain_tensor, unpack
+from zmqdist.transports.tuning import LOAN_FROM
 
 
 class Head(msgspec.Struct, array_like=True):

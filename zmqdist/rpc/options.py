@@ -3,7 +3,7 @@
 import enum
 import operator
 
-from zmqdist.units import Timeout, to_seconds
+from zmqdist.base.units import Timeout, to_seconds
 
 
 class RpcBackend(enum.Enum):

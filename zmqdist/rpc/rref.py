@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
+from zmqdist.base.units import Timeout
 from zmqdist.errors import DistTimeoutError
 from zmqdist.rpc import current, failures
 from zmqdist.rpc.functions import Later, run
 from zmqdist.rpc.future import Future
 from zmqdist.rpc.references import Entry, Id, Ticket
 from zmqdist.rpc.workers import WorkerInfo
-from zmqdist.units import Timeout
 
 if TYPE_CHECKING:
     from zmqdist.rpc.agent import Agent

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from typing import TYPE_CHECKING, Any
 
-from zmqdist.futures import Future
+from zmqdist.base.futures import Future
 from zmqdist.rpc import current, failures, messages
 from zmqdist.rpc.functions import Later, run
 from zmqdist.rpc.messages import Arrival, Head
@@ -91,7 +91,7 @@ class Request:
             head.tickets, listings = agent.forks.export(rrefs, caller, kept_until_answered=False)
             for listing in listings:
                 listing._await(None)
-        if not agent.switchboard.reply(
+        if not agent.reactor.reply(
             self._envelope, messages.frames_of(head, stream, buffers, caller)
         ):
             agent.take_back(head, caller)

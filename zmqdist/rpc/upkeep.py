@@ -33,7 +33,7 @@ class Upkeep:
             wait = False
             self._watch_workers(now)
             self._do_chores(now)
-        self._agent.switchboard.listen(self._tick_at - now if wait else 0, take_requests)
+        self._agent.reactor.listen(self._tick_at - now if wait else 0, take_requests)
 
     def _watch_workers(self, now: float) -> None:
         """One that has ended counts as gone a tick later, so that its last replies are read."""

@@ -13,15 +13,16 @@ import msgspec
 
 from shm.pool import Borrower, Lender
 from zmqdist import __version__
-from zmqdist.closures import NAMED_KINDS
 from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
 from zmqdist.host.machine import host_id
 from zmqdist.host.process import Process
 from zmqdist.host.program import program_id
-from zmqdist.store.meeting import Meeting
-from zmqdist.store.rendezvous import Place
+from zmqdist.rendezvous.init_method import RendezvousParams
+from zmqdist.rendezvous.protocol import Rendezvous
+from zmqdist.serialization.closures import NAMED_KINDS
+from zmqdist.transports.tuning import STREAM_ALWAYS_FROM
 from zmqdist.wire.endpoint import check_not_removed, ipc_path
-from zmqdist.wire.requester import Requester
+from zmqdist.wire.req_client import ReqClient
 
 _NAME = "[A-Za-z0-9_:-]{1,127}"
 
@@ -46,7 +47,7 @@ def check_name(name: str) -> None:
         raise RuntimeError(f"{rule}, and {name!r} does not")
 
 
-class _Card(msgspec.Struct):
+class _WorkerAddress(msgspec.Struct):
     name: str
     endpoint: str
     host: str
@@ -57,15 +58,17 @@ class _Card(msgspec.Struct):
 class Peer:
     """A worker as seen from this one, which may be itself."""
 
-    def __init__(self, rank: int, process: Process, card: _Card, same_program: bool) -> None:
+    def __init__(
+        self, rank: int, process: Process, card: _WorkerAddress, same_program: bool
+    ) -> None:
         self.info = WorkerInfo(card.name, rank)
         self.rank, self.endpoint = rank, card.endpoint
         self.main_names = frozenset(card.main_names) if same_program else None
         """What its `__main__` had defined when it started RPC; None if that is another program."""
-        self.requester = Requester(card.endpoint)
+        self.requester = ReqClient(card.endpoint)
         self.packers: list[Any] = []
         """Idle ones, for messages to it."""
-        self.lender, self.borrower = Lender(), Borrower()
+        self.lender, self.borrower = Lender(STREAM_ALWAYS_FROM), Borrower()
         self.gone = False
         self._process = process
 
@@ -91,19 +94,23 @@ class Peer:
 
 
 class Roster:
-    def __init__(self, place: Place, name: str, endpoint: str, seconds: float) -> None:
+    def __init__(self, params: RendezvousParams, name: str, endpoint: str, seconds: float) -> None:
         """Meets the other workers."""
-        own = _Card(name, endpoint, host_id(), program_id(), _main_names())
-        with Meeting(place, "init_rpc", seconds) as meeting:
-            joined = meeting.join({"zmqdist's version": __version__}, msgspec.msgpack.encode(own))
-            meeting.all_gather(b"")  # whoever hosts the store may go once all have read the cards
-        cards = [msgspec.msgpack.decode(each.payload, type=_Card) for each in joined]
+        own = _WorkerAddress(name, endpoint, host_id(), program_id(), _main_names())
+        with Rendezvous(params, "init_rpc", seconds) as rendezvous:
+            joined = rendezvous.join(
+                {"zmqdist's version": __version__}, msgspec.msgpack.encode(own)
+            )
+            rendezvous.all_gather(
+                b""
+            )  # whoever hosts the store may go once all have read the cards
+        cards = [msgspec.msgpack.decode(each.payload, type=_WorkerAddress) for each in joined]
         _check_together(cards)
         self.peers = [
             Peer(each.rank, each.process, card, card.program == own.program)
             for each, card in zip(joined, cards, strict=True)
         ]
-        self.me = self.peers[place.rank]
+        self.me = self.peers[params.rank]
         self._by_name = {peer.info.name: peer for peer in self.peers}
 
     def find(self, worker: str | int | WorkerInfo) -> Peer:
@@ -123,7 +130,7 @@ def _main_names() -> list[str]:
     return [k for k, value in namespace.items() if isinstance(value, NAMED_KINDS)]
 
 
-def _check_together(cards: list[_Card]) -> None:
+def _check_together(cards: list[_WorkerAddress]) -> None:
     ranks_by_name: dict[str, list[int]] = {}
     for rank, card in enumerate(cards):
         ranks_by_name.setdefault(card.name, []).append(rank)

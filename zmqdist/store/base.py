@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.store.protocol import Request, check_sizes
-from zmqdist.units import Timeout, to_seconds
 
 DEFAULT_TIMEOUT = 300.0
 Text = str | bytes

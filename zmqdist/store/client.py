@@ -6,13 +6,13 @@ import operator
 import threading
 from typing import Any
 
+from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.errors import DistStoreError
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.store.base import DEFAULT_TIMEOUT, Store
 from zmqdist.store.connection import Connection
 from zmqdist.store.protocol import Request
 from zmqdist.store.server import Server
-from zmqdist.units import Timeout, to_seconds
 from zmqdist.wire import endpoint as endpoints
 
 
@@ -108,8 +108,8 @@ class _Handle:
             connection.close()
 
         try:
-            patience = max(seconds, 10) if server else seconds  # our own server is sure to answer
-            connection = self.connection = Connection(endpoint, patience, worker=not server)
+            timeout = max(seconds, 10) if server else seconds  # our own server is sure to answer
+            connection = self.connection = Connection(endpoint, timeout, worker=not server)
         except BaseException:
             if server:
                 server.retire(within=0)

@@ -16,9 +16,9 @@ from zmqdist.store.protocol import (
     decode_reply,
     encode_request,
 )
-from zmqdist.store.server import Welcome
+from zmqdist.store.server import ServerInfo
 from zmqdist.wire.endpoint import check_not_removed
-from zmqdist.wire.requester import DisconnectedError, Requester
+from zmqdist.wire.req_client import DisconnectedError, ReqClient
 
 _GRACE = 1.0  # the server reports timeouts, since it knows what is missing; this is for its silence
 
@@ -28,21 +28,21 @@ class Connection:
 
     def __init__(self, endpoint: str, seconds: float, *, worker: bool = False) -> None:
         self.endpoint = endpoint
-        self._requester = Requester(endpoint)
+        self._client = ReqClient(endpoint)
         self._name = os.urandom(8).hex()
         self._ended: str | None = None
         try:
-            self.welcome = self._say_hello(seconds, worker)
+            self.server_info = self._say_hello(seconds, worker)
         except BaseException:
-            self._requester.close()
+            self._client.close()
             raise
 
     def execute(self, request: Request, grace: float = _GRACE) -> Any:
-        request.server = self.welcome.server
+        request.server = self.server_info.server
         deadline = time.monotonic() + request.timeout + grace
 
         def check() -> None:
-            if self._ended or self.welcome.process.is_dead():
+            if self._ended or self.server_info.process.is_dead():
                 raise DisconnectedError
             if time.monotonic() > deadline:
                 raise StoreTimeoutError(
@@ -52,7 +52,7 @@ class Connection:
 
         if not self._ended:
             try:
-                return decode_reply(self._requester.request([encode_request(request)], check)[0])
+                return decode_reply(self._client.request([encode_request(request)], check)[0])
             except (DisconnectedError, StoreGoneError):
                 check_not_removed(self.endpoint)
                 self._end("is gone: its server has stopped or died")
@@ -65,13 +65,13 @@ class Connection:
 
     def _end(self, reason: str) -> None:
         self._ended = self._ended or reason
-        self._requester.close()
+        self._client.close()
 
-    def _say_hello(self, seconds: float, worker: bool) -> Welcome:
+    def _say_hello(self, seconds: float, worker: bool) -> ServerInfo:
         """Waits for a server to appear. Unlike other requests, this one is safe to repeat."""
         deadline = time.monotonic() + seconds
-        card = msgspec.msgpack.encode(Process.current())
-        hello = encode_request(Request("hello", [self._name], [card], int(worker)))
+        identity = msgspec.msgpack.encode(Process.current())
+        hello = encode_request(Request("hello", [self._name], [identity], int(worker)))
 
         def check() -> None:
             if time.monotonic() > deadline:
@@ -83,7 +83,7 @@ class Connection:
 
         while True:
             try:
-                reply = self._requester.request([hello], check)
-                return msgspec.convert(decode_reply(reply[0]), Welcome)
+                reply = self._client.request([hello], check)
+                return msgspec.convert(decode_reply(reply[0]), ServerInfo)
             except DisconnectedError:
                 check()

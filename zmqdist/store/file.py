@@ -31,7 +31,7 @@ from zmqdist.store.table import WRITES, Blocked, Table
 _MAGIC = b"zmqdist1"
 _HEADER = struct.Struct("<8sQII")
 _LENGTH = struct.Struct("<I")
-_TURN, _PRESENCE = 0, 1  # the bytes that are locked: by one user at a time, and by all of them
+_MUTEX, _PRESENCE = 0, 1  # the bytes that are locked: by one user at a time, and by all of them
 _LONGEST_SLEEP = 0.25  # a wake-up does not reach another host, or a thread that Ctrl-C is for
 _LEAST_LOCK_SECONDS = 1.0  # a healthy user may hold the lock for longer than a very short timeout
 _LONGEST_PAUSE = 0.005
@@ -100,7 +100,7 @@ class _Header(NamedTuple):
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.in_turn = False
+        self.holds_lock = False
         self.to_close: list[_Log] = []
 
 
@@ -138,17 +138,17 @@ class _Log:
             self._table, self._replayed = table, end
             return result, end
 
-        return self._in_turn(action, seconds)
+        return self._locked(action, seconds)
 
     def sleep_past(self, end: int, seconds: float) -> None:
         sleep_on(self._end_word, end % 2**32, seconds)
 
     def close(self) -> None:
-        if _this_thread.in_turn:  # the garbage collector calls, and the turn would never come
+        if _this_thread.holds_lock:  # the garbage collector calls, and the turn would never come
             _this_thread.to_close.append(self)
             return
         with contextlib.suppress(DistStoreError):
-            self._in_turn(self._leave, 0)
+            self._locked(self._leave, 0)
         with self._threads:
             self.disown()
 
@@ -166,7 +166,7 @@ class _Log:
             raise DistStoreError(f"cannot open the store {self.path}: {error.strerror}") from None
         joined = False
         try:
-            joined = self._in_turn(self._join, seconds)
+            joined = self._locked(self._join, seconds)
         finally:
             if not joined:
                 os.close(self._fd)
@@ -225,12 +225,12 @@ class _Log:
     def _write_header(self, header: _Header) -> None:
         os.pwrite(self._fd, _HEADER.pack(*header), 0)
 
-    def _in_turn(self, action: Callable[[], T], seconds: float) -> T:
+    def _locked(self, action: Callable[[], T], seconds: float) -> T:
         """Call `action` with the file locked. The kernel's own wait for a lock has no timeout."""
         start = time.monotonic()
         while True:
             with contextlib.suppress(BlockingIOError):
-                return self._try_turn(action)
+                return self._try_locked(action)
             waited = time.monotonic() - start
             if waited >= max(seconds, _LEAST_LOCK_SECONDS):
                 raise StoreTimeoutError(
@@ -239,16 +239,16 @@ class _Log:
                 )
             time.sleep(min(waited, _LONGEST_PAUSE))
 
-    def _try_turn(self, action: Callable[[], T]) -> T:
-        unlock = _lock_request(fcntl.F_UNLCK, _TURN)
-        if _this_thread.in_turn:
+    def _try_locked(self, action: Callable[[], T]) -> T:
+        unlock = _lock_request(fcntl.F_UNLCK, _MUTEX)
+        if _this_thread.holds_lock:
             raise nested_call()
         with self._threads:
             if self._fd < 0:
                 raise DistStoreError(f"the store {self.path} is closed")
             try:
-                _this_thread.in_turn = True
-                self._lock(fcntl.F_WRLCK, _TURN)
+                _this_thread.holds_lock = True
+                self._lock(fcntl.F_WRLCK, _MUTEX)
                 return action()
             except BlockingIOError:
                 raise
@@ -258,7 +258,7 @@ class _Log:
                 try:  # with no Python call before it, at which a signal handler could raise
                     fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, unlock)
                 finally:
-                    _this_thread.in_turn = False
+                    _this_thread.holds_lock = False
                 while _this_thread.to_close:
                     _this_thread.to_close.pop().close()
 

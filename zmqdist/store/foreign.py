@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from zmqdist.base.units import to_seconds
 from zmqdist.errors import DistNetworkError, DistStoreError, QueueEmptyError
 from zmqdist.store.base import DEFAULT_TIMEOUT, Store
 from zmqdist.store.protocol import Request, shown
 from zmqdist.store.table import Blocked, checked_sum
-from zmqdist.units import to_seconds
 
 _ERRORS = {kind.__name__: kind for kind in (DistNetworkError, DistStoreError, QueueEmptyError)}
 _LONGEST_PAUSE = 0.01

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
+from zmqdist.base.units import KIB, MIB, format_bytes
 from zmqdist.errors import DistError, DistNetworkError, DistStoreError, QueueEmptyError
-from zmqdist.units import KIB, MIB, format_bytes
 
 VERSION = 1
 LONGEST_KEY = 64 * KIB

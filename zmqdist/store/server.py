@@ -18,7 +18,7 @@ from zmqdist.host.descriptors import require_descriptors
 from zmqdist.host.lifetime import Closer, Stage, ending_by_exception
 from zmqdist.host.process import Process
 from zmqdist.store import protocol
-from zmqdist.store.parking import Parked, Parking
+from zmqdist.store.pending import PendingRequest, PendingRequests
 from zmqdist.store.protocol import Request, StoreGoneError
 from zmqdist.store.table import Blocked, Table
 from zmqdist.wire.router import Delivery, Message, Router
@@ -38,7 +38,7 @@ class State(str, enum.Enum):
     EXITING = "exiting"  # the same, but its process is ending and will not wait for long
 
 
-class Welcome(msgspec.Struct, array_like=True):
+class ServerInfo(msgspec.Struct, array_like=True):
     process: Process
     state: State
     server: int
@@ -60,7 +60,7 @@ class Server(threading.Thread):
         self._clients: dict[str, Process] = {}
         self._changed: deque[str] = deque()
         self._table = Table(self._changed.append)
-        self._parking = Parking()
+        self._pending = PendingRequests()
         self._closer = Closer(self, Stage.SERVERS, self._linger)
         self.start()
 
@@ -71,27 +71,27 @@ class Server(threading.Thread):
             self.state = State.RETIRED
 
     def run(self) -> None:
-        roll_call_at = sweep_at = 0.0
+        check_clients_at = sweep_at = 0.0
         try:
             while self.state is State.SERVING or self._is_needed():
                 now = time.monotonic()
-                for parked in self._parking.overdue(now):
-                    self._resume(parked, overdue=True)
-                message = self._router.receive(min(_TICK, self._parking.next_deadline() - now))
+                for pending in self._pending.overdue(now):
+                    self._resume(pending, overdue=True)
+                message = self._router.receive(min(_TICK, self._pending.next_deadline() - now))
                 if message:
                     self._serve(message)
-                if self.state is not State.SERVING and now >= roll_call_at:
+                if self.state is not State.SERVING and now >= check_clients_at:
                     self._forget_dead_clients()
-                    roll_call_at = now + _TICK
+                    check_clients_at = now + _TICK
                 if now >= sweep_at:
-                    self._parking.drop_abandoned()
+                    self._pending.drop_abandoned()
                     sweep_at = now + _SWEEP_SECONDS
                 while self._changed:
-                    for parked in self._parking.waiting_for(self._changed.popleft()):
-                        self._resume(parked)
+                    for pending in self._pending.waiting_for(self._changed.popleft()):
+                        self._resume(pending)
         finally:
             self._router.close()
-            self._table, self._parking = Table(), Parking()
+            self._table, self._pending = Table(), PendingRequests()
             self._closer()  # nothing is left to do at exit
 
     def _linger(self) -> None:
@@ -123,29 +123,29 @@ class Server(threading.Thread):
             )
             if isinstance(result, Blocked):
                 seconds = request.timeout if request.timeout > 0 else math.inf
-                parked = Parked(
+                pending = PendingRequest(
                     message._replace(body=[]), message.origin(), request, time.monotonic() + seconds
                 )
-                self._parking.admit(parked)
-                self._parking.wait_for(parked, result.key)
+                self._pending.add(pending)
+                self._pending.wait_for(pending, result.key)
             else:
                 self._answer(message, request, result)
         except DistError as error:
             self._refuse(message, error)
 
-    def _resume(self, parked: Parked, overdue: bool = False) -> None:
+    def _resume(self, pending: PendingRequest, overdue: bool = False) -> None:
         try:
-            result = self._table.apply(parked.request)
+            result = self._table.apply(pending.request)
             if not isinstance(result, Blocked):
-                self._answer(parked.message, parked.request, result)
+                self._answer(pending.message, pending.request, result)
             elif overdue:
-                raise result.timed_out(parked.request.timeout)
+                raise result.timed_out(pending.request.timeout)
             else:
-                self._parking.wait_for(parked, result.key)
+                self._pending.wait_for(pending, result.key)
                 return
         except DistStoreError as error:
-            self._refuse(parked.message, error)
-        self._parking.dismiss(parked)
+            self._refuse(pending.message, error)
+        self._pending.remove(pending)
 
     def _answer(self, message: Message, request: Request, result: Any) -> None:
         delivery = self._router.reply(message.envelope, [protocol.encode_result(result)])
@@ -157,15 +157,15 @@ class Server(threading.Thread):
     def _refuse(self, message: Message, error: DistError) -> None:
         self._router.reply(message.envelope, [protocol.encode_error(error)])
 
-    def _greet(self, request: Request) -> Welcome | None:
+    def _greet(self, request: Request) -> ServerInfo | None:
         """Clients say hello and bye, so that the server knows when it may stop."""
         try:
             (name,) = request.keys
             if request.op == "bye":
                 self._clients.pop(name, None)
                 return None
-            (card,) = request.values
-            process = msgspec.msgpack.decode(card, type=Process)
+            (identity,) = request.values
+            process = msgspec.msgpack.decode(identity, type=Process)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise DistStoreError(f"malformed {request.op}: {error}") from None
         require_descriptors(f"the host of the store at {self.endpoint}")
@@ -174,7 +174,7 @@ class Server(threading.Thread):
             if self.absent_workers <= 0:
                 self.workers_came.set()
         self._clients[name] = process
-        return Welcome(Process.current(), self.state, self._id)
+        return ServerInfo(Process.current(), self.state, self._id)
 
 
 def running_at(endpoint: str) -> Server | None:

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.launcher.functions import started
 from zmqdist.launcher.job import Job
 from zmqdist.launcher.rank import Failure, Rank
 from zmqdist.launcher.task import Task, result_of
 from zmqdist.testing import inside
 from zmqdist.testing.compare import difference
-from zmqdist.units import Timeout, to_seconds
 
 _STACK_SECONDS = 2.0  # for the ranks that hang to write their stacks
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zmqdist.tensors import Array, is_tensor
+from zmqdist.base.arrays import Array, is_tensor
 
 FLOAT_TOLERANCE = 1e-5
 

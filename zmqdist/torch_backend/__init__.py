@@ -1,7 +1,10 @@
-"""`torch.distributed.init_process_group("zmqdist")`.
+"""Makes `torch.distributed.init_process_group("zmqdist")` work.
 
-torch calls `register` while it is being imported, in every program on the machine that uses it.
-So this module imports nothing until then, loads the rest only for a group, and cannot fail.
+group.py  the process group that torch calls, which hands each call to an engine
+work.py   wraps our `Work` in torch's
+
+torch calls `register` while it is being imported, in every program that uses this environment. So
+this module imports nothing until then, loads the rest only when a group is made, and cannot fail.
 """
 
 

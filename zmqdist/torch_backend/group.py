@@ -15,8 +15,8 @@ from zmqdist.host import folder
 from zmqdist.process_group import object_exchange
 from zmqdist.process_group.group import ProcessGroup
 from zmqdist.process_group.options import settle
+from zmqdist.rendezvous.init_method import RendezvousParams, check_rank
 from zmqdist.store.foreign import adapt
-from zmqdist.store.rendezvous import Place, check_rank
 from zmqdist.torch_backend.work import TorchWork, as_torch_work
 from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
 
@@ -39,7 +39,7 @@ class Adapter(_Base):  # type: ignore[misc]
         global_ranks = tuple(given.global_ranks_in_group or range(size))
         folder.sweep()
         self.ours: ProcessGroup = ProcessGroup._formed(
-            Place(adapt(given.store), rank, size),
+            RendezvousParams(adapt(given.store), rank, size),
             global_ranks,
             self._name,
             "init_process_group",

@@ -8,7 +8,7 @@ import numpy as np
 
 from shm.dtypes import BFLOAT16, ELEMENTS
 from shm.requests import Collective
-from zmqdist.tensors import Array, dtype_name
+from zmqdist.base.arrays import Array, dtype_name
 
 
 class ReduceOp(enum.IntEnum):

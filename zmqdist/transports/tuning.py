@@ -1,4 +1,7 @@
-"""The one table that picks a transport, and every tuned size. bench/sweep.py sets them.
+"""The table that picks a transport, and every tuned size that Python uses.
+
+The sizes that are compiled into the engine are in shm/csrc/core/tuning.h. bench/sweep.py times the
+alternatives for those in `Sizes`.
 
 | The largest piece of a call    | Transport |
 |--------------------------------|-----------|
@@ -14,14 +17,23 @@ import sys
 
 import msgspec
 
+from zmqdist.base.units import KIB, MIB
 from zmqdist.host.machine import cache_bytes
-from zmqdist.units import KIB, MIB
 
 TRANSPORTS = ("zmq", "mailbox", "segment")
 
 DEFAULT_THRESHOLD = 0  # the mailbox beats ZeroMQ at every size
 ALWAYS = sys.maxsize
 ZMQ_CHUNK = 1 * MIB
+
+OUT_OF_BAND_FROM = 4 * KIB
+"""A smaller array costs less inside an object's pickle stream than beside it."""
+MOVE_TENSOR_FROM = 64 * KIB
+"""A smaller received tensor is copied into its storage; a larger one takes over the memory."""
+LOAN_FROM = 128 * KIB
+"""From this size an RPC's arrays go faster in a loan than in frames; see bench/test_rpc.py."""
+STREAM_ALWAYS_FROM = 8 * MIB
+"""Copies of this size are written past the cache, however large the cache claims to be."""
 
 _FIRST_BUDGET = 16 * MIB
 _SUBGROUP_BUDGET = 2 * MIB
@@ -65,7 +77,7 @@ def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
     chunk = max(cache_bytes(2) // 3, 256 * KIB)
     slot = _power_of_two(budget // (2 * ranks), 4 * KIB, chunk)
     # A virtual machine reports a whole last cache, although it shares that with others.
-    cache_share = min(cache_bytes(3) // ranks * 3 // 4, 8 * MIB)
+    cache_share = min(cache_bytes(3) // ranks * 3 // 4, STREAM_ALWAYS_FROM)
     return Sizes(
         zmq_below=min(threshold, ALWAYS),
         mailbox=_power_of_two(slot // 8, 1 * KIB, 8 * KIB),

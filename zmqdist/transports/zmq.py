@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from zmqdist.base.arrays import Array
 from zmqdist.errors import DistBackendError
-from zmqdist.tensors import Array
 from zmqdist.transports.reduce_op import ReduceOp, combine
 from zmqdist.transports.tuning import ZMQ_CHUNK
 from zmqdist.wire.dealer import Dealer

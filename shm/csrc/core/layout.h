@@ -37,6 +37,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "core/tuning.h"
+
 enum {
     MAX_RANKS = 64,
     LINE = 128, /* two 64-byte cache lines, because processors fetch them in pairs */

@@ -51,22 +51,22 @@ bool backoff_may_yield(backoff *b)
 
 /* [doorbell] The sleeper announces and then looks. The ringer publishes and then looks for an
  * announcement. With a full fence on each side, at least one of the two sees the other. */
-uint32_t doorbell_announce(doorbell *bell)
+uint32_t doorbell_announce(doorbell *d)
 {
-    uint32_t word = atomic_fetch_or(bell, 1) | 1;
+    uint32_t word = atomic_fetch_or(d, 1) | 1;
     atomic_thread_fence(memory_order_seq_cst);
     return word;
 }
 
-void doorbell_ring(doorbell *bell)
+void doorbell_ring(doorbell *d)
 {
     atomic_thread_fence(memory_order_seq_cst); /* [doorbell] */
-    uint32_t word = atomic_load_explicit(bell, memory_order_relaxed);
+    uint32_t word = atomic_load_explicit(d, memory_order_relaxed);
     /* Adding one clears bit 0 and counts a wake-up, so a sleeper that has announced itself but
      * not yet reached the kernel finds the word changed. If the exchange fails, another rank
      * has just done the same. */
-    if (word & 1 && atomic_compare_exchange_strong(bell, &word, word + 1))
-        futex_wake(bell);
+    if (word & 1 && atomic_compare_exchange_strong(d, &word, word + 1))
+        futex_wake(d);
 }
 
 static struct timespec timespec_of(int64_t ns)

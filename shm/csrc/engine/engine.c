@@ -34,7 +34,7 @@ static void report(engine *e, list *completion_queue, request *r)
     if (completion_queue == &e->finished)
         atomic_store_explicit(&e->has_finished, true, memory_order_relaxed);
     else
-        doorbell_ring(&e->thread_bell);
+        doorbell_ring(&e->thread_doorbell);
 }
 
 void finish(engine *e, request *r, request_outcome outcome)
@@ -81,7 +81,7 @@ void end(engine *e)
     }
     messages_abort(e);
     control_leave(&e->control);
-    doorbell_ring(&e->thread_bell);
+    doorbell_ring(&e->thread_doorbell);
 }
 
 /* ---- Requests ---- */
@@ -109,7 +109,7 @@ static void hand_to_background(engine *e, request *r)
     e->submissions++;
     if (state_of(r) == SUSPENDED)
         report(e, &e->suspended, r);
-    unpark_thread(e);
+    wake_idle_thread(e);
 }
 
 void start(engine *e, request *r, request *holder, waiter *w)
@@ -195,7 +195,7 @@ bool engine_add_callback(engine *e, request *r)
     if (pending && !r->has_callbacks) {
         e->urgent += !r->urgent;
         r->has_callbacks = r->urgent = e->thread_wanted = true;
-        doorbell_ring(&e->thread_bell);
+        doorbell_ring(&e->thread_doorbell);
     }
     unlock(e);
     return pending;

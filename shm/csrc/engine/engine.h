@@ -68,8 +68,8 @@ typedef struct {
     int waiters, sleepers;
     size_t background, urgent; /* how many such requests are not done */
     uint64_t waits, submissions;
-    doorbell thread_bell;
-    bool thread_parked, thread_wanted;
+    doorbell thread_doorbell;
+    bool thread_idle, thread_wanted;
 } engine;
 
 /* One thread's call into the engine. The caller sets the first group of fields. */

@@ -3,11 +3,6 @@
 
 #include "engine/engine.h"
 
-enum {
-    SLOW_BYTES = 128 * 1024,    /* moving this much takes longer than `waiter.unblock` */
-    URGENT_BYTES = 1024 * 1024, /* and this much is worth the background thread's time */
-};
-
 /* A thread that holds the lock for long looks at `contenders`, and makes way. */
 static inline void lock(engine *e)
 {
@@ -33,11 +28,11 @@ static inline void wake_sleepers(engine *e)
         doorbell_ring(doorbell_of(&e->control, e->control.rank));
 }
 
-/* Has a parked background thread keep an eye on the background requests again. */
-static inline void unpark_thread(engine *e)
+/* Wakes the background thread from its long sleep, so that it checks on the requests each tick. */
+static inline void wake_idle_thread(engine *e)
 {
-    if (e->thread_parked && e->background)
-        doorbell_ring(&e->thread_bell);
+    if (e->thread_idle && e->background)
+        doorbell_ring(&e->thread_doorbell);
 }
 
 /* ---- engine.c ---- */

@@ -5,15 +5,13 @@
 
 #include "engine/internal.h"
 
-enum { LEAST_BULK_STEP = 16 << 10 };
-
 /* A large payload moves in steps, so that the reader can start before the writer has finished. */
 static inline size_t step_bytes(const engine *e, const message_header *header)
 {
     size_t capacity = e->rings.capacity[header->lane];
     if (header->lane == EAGER)
         return capacity;
-    return smaller(larger(round_up(header->bytes / 4, LINE), LEAST_BULK_STEP), capacity / 4);
+    return smaller(larger(round_up(header->bytes / 4, LINE), LEAST_PIPELINE_STEP), capacity / 4);
 }
 
 static inline size_t bytes_in_ring(const message_header *header)

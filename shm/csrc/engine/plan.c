@@ -200,7 +200,8 @@ static plan_status collect_strings(plan *p, const control *c)
  * least where a chunk is the geometric mean of the whole and of the bytes that a round is worth. */
 static size_t pipeline_chunk(const control *c, size_t bytes)
 {
-    size_t round_worth = 1024 * c->size * c->size, chunk = larger(16 * 1024, c->mailbox_bytes);
+    size_t round_worth = ROUND_COST_BYTES * c->size * c->size;
+    size_t chunk = larger(LEAST_PIPELINE_STEP, c->mailbox_bytes);
     while (chunk * chunk < bytes * round_worth)
         chunk *= 2;
     return chunk;

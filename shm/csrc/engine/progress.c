@@ -10,8 +10,8 @@
 
 enum {
     TICK_NS = MILLISECOND_NS,
-    TICKS_BEFORE_PARKING = 100,
-    PARKED_NS = 2 * SECOND_NS,
+    TICKS_BEFORE_IDLE = 100,
+    IDLE_NS = 2 * SECOND_NS,
     MOVES_BETWEEN_CLOCK_READS = 64,
     PASSES_IN_A_POLL = 4,
 };
@@ -214,7 +214,7 @@ static wait_result attend(engine *e, waiter *w)
     wait_result result = drive(e, w);
     e->waiters--;
     if (result != WAIT_CHECK)
-        unpark_thread(e);
+        wake_idle_thread(e);
     return result;
 }
 
@@ -240,17 +240,17 @@ wait_result engine_run(engine *e, request *holder, waiter *w)
 /* Returns false if the whole time passed without anybody ringing. */
 static bool rest(engine *e, int64_t ns)
 {
-    futex bell = {&e->thread_bell, doorbell_announce(&e->thread_bell)};
+    futex announced = {&e->thread_doorbell, doorbell_announce(&e->thread_doorbell)};
     unlock(e);
-    futex_sleep(bell, ns);
+    futex_sleep(announced, ns);
     lock(e);
-    return e->thread_bell != bell.expected;
+    return e->thread_doorbell != announced.expected;
 }
 
 static wait_result serve(engine *e, waiter *w)
 {
     bool unattended = e->background && w->waits_seen == e->waits && w->since_ns;
-    for (int quiet_ticks = 0;;) {
+    for (int uneventful_ticks = 0;;) {
         if (has_work(e, w))
             return WAIT_HAS_WORK;
         if (e->ended)
@@ -263,7 +263,7 @@ static wait_result serve(engine *e, waiter *w)
             wait_result result = drive(e, w);
             if (result != WAIT_OVER)
                 return result;
-            quiet_ticks = 0;
+            uneventful_ticks = 0;
         }
         if (!e->background) {
             w->since_ns = w->check_at_ns = w->departed = e->thread_wanted = 0;
@@ -274,16 +274,16 @@ static wait_result serve(engine *e, waiter *w)
         uint64_t submissions = e->submissions;
         bool was_busy = e->background;
         w->waits_seen = e->waits;
-        e->thread_parked = ++quiet_ticks > TICKS_BEFORE_PARKING && (!was_busy || e->waiters);
-        bool rung = e->ended || rest(e, e->thread_parked ? PARKED_NS : TICK_NS);
-        if (e->thread_parked && !rung && !e->background) {
-            e->thread_parked = false;
+        e->thread_idle = ++uneventful_ticks > TICKS_BEFORE_IDLE && (!was_busy || e->waiters);
+        bool rung = e->ended || rest(e, e->thread_idle ? IDLE_NS : TICK_NS);
+        if (e->thread_idle && !rung && !e->background) {
+            e->thread_idle = false;
             return WAIT_OVER;
         }
         unattended = was_busy && !rung && (w->waits_seen == e->waits || e->urgent);
         if (submissions != e->submissions || rung)
-            quiet_ticks = 0;
-        e->thread_parked = false;
+            uneventful_ticks = 0;
+        e->thread_idle = false;
     }
 }
 

@@ -9,8 +9,6 @@
 
 #include "kernels/copy.h"
 
-enum { INTAKE_BYTES = 16 << 20 }; /* see `sends_stall` */
-
 static bool fits(const message *m)
 {
     return m->any_size ||

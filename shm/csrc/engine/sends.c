@@ -7,8 +7,6 @@
 
 #include "kernels/copy.h"
 
-enum { BACKLOG_BYTES = 1 << 20 }; /* past this much EXTERNAL payload, a sender waits to be read */
-
 static bool has_bulk_ring(engine *e, int to)
 {
     channel *c = &e->channels[to];
@@ -178,7 +176,7 @@ static void orphan_send(engine *e, request *r)
     copy(orphan->message.data, r->message.data + r->message.moved, rest);
     list_insert_before(&r->queue, &orphan->queue);
     e->background++;
-    unpark_thread(e);
+    wake_idle_thread(e);
 }
 
 void sends_cancel(engine *e, request *r)

@@ -3,12 +3,13 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "core/tuning.h"
 #include "kernels/vector.h"
 
 #if HAVE_AVX2
 /* glibc's memcpy turns to `rep movsb` at a few KiB, which is several times slower on some
  * processors when source and target are aligned differently, as arrays and slots are. */
-enum { STRIDE = 128, LOOP_FROM = 1024 };
+enum { STRIDE = 128 };
 
 #define DEFINE_COPY(name, store)                                                                   \
     AVX2 static void name(char *to, const char *from, size_t bytes)                                \
@@ -31,7 +32,7 @@ DEFINE_COPY(stream_avx2, _mm256_stream_si256)
 void copy(char *to, const char *from, size_t bytes)
 {
 #if HAVE_AVX2
-    if (bytes >= LOOP_FROM && use_avx2) {
+    if (bytes >= COPY_LOOP_FROM && use_avx2) {
         copy_avx2(to, from, bytes);
         return;
     }
@@ -43,7 +44,7 @@ void copy(char *to, const char *from, size_t bytes)
 void copy_streaming(char *to, const char *from, size_t bytes)
 {
 #if HAVE_AVX2
-    if (bytes >= LOOP_FROM && use_avx2) {
+    if (bytes >= COPY_LOOP_FROM && use_avx2) {
         stream_avx2(to, from, bytes);
         _mm_sfence(); /* streaming stores are not ordered by a later release */
         return;

@@ -1,11 +1,11 @@
 #include "kernels/handover.h"
 
 #include "kernels/copy.h"
+#include "core/tuning.h"
 #include "core/wait.h"
 
 enum {
-    TIMED_FROM = 16 * 1024, /* shorter copies would notice the clock */
-    TRIAL_EVERY = 128,      /* copies; a trial of the slower way costs up to three */
+    TRIAL_EVERY = 128, /* copies; a trial of the slower way costs up to three */
     FIRST_TRIAL = 8,
 };
 
@@ -16,7 +16,7 @@ static const float MOST_GROWTH = 1.25f;
 
 void hand_over(handover *h, char *to, const char *from, size_t bytes)
 {
-    if (bytes < TIMED_FROM) {
+    if (bytes < COPY_TIMED_FROM) {
         copy(to, from, bytes);
         return;
     }

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "core/tuning.h"
 #include "kernels/half.h"
 #include "core/layout.h"
 #include "kernels/vector.h"
@@ -54,12 +55,11 @@ bool reducer_find(reducer *r, element kind, reduce_op op)
 
 /* Partial results stay in a block that fits the first-level cache, so each source is read once
  * and `out` is written once, after the source that it may alias has been read. */
-enum { BLOCK = 4096 };
 
 static void reduce_block(const reducer *r, char *out, const char *const *sources, int count,
                          size_t offset, size_t bytes)
 {
-    alignas(64) char partial[BLOCK];
+    alignas(64) char partial[REDUCE_BLOCK];
     const char *so_far = sources[0] + offset;
     for (int i = 1; i < count - 1; i++) {
         r->combine(partial, so_far, sources[i] + offset, bytes);
@@ -73,7 +73,7 @@ static void reduce_block(const reducer *r, char *out, const char *const *sources
 static void reduce_half_block(const reducer *r, char *out, const char *const *sources, int count,
                               size_t offset, size_t bytes)
 {
-    alignas(64) float partial[BLOCK / 2], next[BLOCK / 2];
+    alignas(64) float partial[REDUCE_BLOCK / 2], next[REDUCE_BLOCK / 2];
     size_t elements = bytes / 2, wide_bytes = elements * sizeof(float);
     r->widen(partial, sources[0] + offset, elements);
     for (int i = 1; i < count; i++) {
@@ -91,8 +91,8 @@ void reduce(const reducer *r, char *out, const char *const *sources, int count, 
         memmove(out, sources[0], bytes);
         return;
     }
-    for (size_t offset = 0; offset < bytes; offset += BLOCK) {
-        size_t block = smaller(BLOCK, bytes - offset);
+    for (size_t offset = 0; offset < bytes; offset += REDUCE_BLOCK) {
+        size_t block = smaller(REDUCE_BLOCK, bytes - offset);
         (r->widen ? reduce_half_block : reduce_block)(r, out, sources, count, offset, block);
     }
 }

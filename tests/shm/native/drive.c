@@ -19,7 +19,7 @@
 enum { MOST_RANKS = 5, BATCH = 4, MAILBOX = 256, SLOT = 4096, EAGER_RING = 256, BULK_RING = 8192 };
 
 /* So long that a sleeper who is not woken fails the run, rather than being saved by a timeout. */
-static const int64_t PATIENCE_NS = 20000000000;
+static const int64_t TIMEOUT_NS = 20000000000;
 
 typedef struct {
     engine engine;
@@ -70,7 +70,7 @@ static void stay(waiter *w) { (void)w; }
 
 static waiter waiter_for(request *awaited)
 {
-    return (waiter){.unblock = stay, .awaited = awaited, .check_after_ns = PATIENCE_NS};
+    return (waiter){.unblock = stay, .awaited = awaited, .check_after_ns = TIMEOUT_NS};
 }
 
 static void settle_finished(engine *e)
@@ -122,7 +122,7 @@ static void complete(rank *self, operation *o)
         else if (engine_wait(e, &w) == WAIT_OVER && !r->background && engine_claim(e, r))
             engine_finish(e, r, r->outcome);
         settle_finished(e);
-        CHECK(clock_ns() - since < PATIENCE_NS);
+        CHECK(clock_ns() - since < TIMEOUT_NS);
     }
 }
 
@@ -254,7 +254,7 @@ static void await_departures(rank *self)
     waiter w = waiter_for(&o.request);
     int64_t since = clock_ns();
     while (__builtin_popcountll(w.departed) < self->size - 1)
-        CHECK(engine_wait(e, &w) == WAIT_CHECK && clock_ns() - since < PATIENCE_NS);
+        CHECK(engine_wait(e, &w) == WAIT_CHECK && clock_ns() - since < TIMEOUT_NS);
     CHECK(engine_inspect(e).missing == w.departed);
     for (int other = 1; other < self->size; other++)
         CHECK(!strcmp(e->control.statuses[other].record, "done"));
@@ -289,7 +289,8 @@ static long run_job(int size, bool oversubscribed, long calls)
     int fd = memfd_create("drive", 0);
     CHECK(fd >= 0 && ftruncate(fd, bytes) == 0);
     char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    uint32_t first_round = UINT32_MAX - 2 - calls / 4, first_bell = UINT32_MAX - 5; /* both wrap */
+    uint32_t first_round = UINT32_MAX - 2 - calls / 4,
+             first_doorbell = UINT32_MAX - 5; /* both wrap */
 
     rank *ranks = calloc(size, sizeof *ranks);
     for (int i = 0; i < size; i++) {
@@ -306,7 +307,7 @@ static long run_job(int size, bool oversubscribed, long calls)
         e->bulk_fd = fd;
         e->bulk_offset = bulk_offset;
         e->oversubscribed = oversubscribed;
-        *doorbell_of(&e->control, i) = first_bell;
+        *doorbell_of(&e->control, i) = first_doorbell;
         engine_init(e);
     }
     pthread_t threads[MOST_RANKS];
@@ -319,7 +320,7 @@ static long run_job(int size, bool oversubscribed, long calls)
     for (int i = 0; i < size; i++) {
         engine *e = &ranks[i].engine;
         CHECK(e->control.round < first_round && !e->background);
-        wake_ups += (uint32_t)(*doorbell_of(&e->control, i) - first_bell) / 2;
+        wake_ups += (uint32_t)(*doorbell_of(&e->control, i) - first_doorbell) / 2;
         engine_destroy(e);
     }
     free(ranks);

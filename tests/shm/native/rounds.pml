@@ -136,5 +136,5 @@ end:
 
 /* A rank's threads share its doorbell, and another may announce itself at any time. */
 active proctype background_thread() {
-    bell[1] = true
+    doorbell[1] = true
 }

@@ -1,1 +1,5 @@
-"""Named as in torch: `store` for meeting on a store, `logging` for `get_logger`."""
+"""Helpers with the names that torch gives them.
+
+store.py    barriers and exchanges of values through a store
+logging.py  `get_logger`
+"""

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.errors import DistStoreError, name_ranks
-from zmqdist.units import Timeout, to_seconds
 
 __all__ = ["barrier", "get_all", "store_timeout", "synchronize"]
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from shm._core import Engine
 from shm.requests import Collective
+from zmqdist.base.arrays import Array, bytes_of
 from zmqdist.store.base import Store
-from zmqdist.tensors import Array, bytes_of
 from zmqdist.transports.gloo.connection import Connection
 from zmqdist.transports.reduce_op import ReduceOp, combine, narrow, reduction_of, widen
 

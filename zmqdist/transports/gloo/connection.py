@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import torch.distributed
 
+from zmqdist.base.arrays import Array
 from zmqdist.store.base import Store
-from zmqdist.tensors import Array
 
 _LONGEST_SECONDS = 10 * 365 * 86400
 _UNUSED_TAG = 2**31 - 1

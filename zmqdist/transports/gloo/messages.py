@@ -16,7 +16,7 @@ import numpy as np
 
 from shm._core import Engine, Request
 from shm.requests import Message
-from zmqdist.tensors import Array, bytes_of
+from zmqdist.base.arrays import Array, bytes_of
 from zmqdist.transports.gloo.connection import Connection, GlooError
 
 _HEADER = np.dtype([("tag", "<i8"), ("dtype", "<u8"), ("item_size", "<u8"), ("size", "<u8")])

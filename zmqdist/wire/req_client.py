@@ -30,7 +30,7 @@ class DisconnectedError(Exception):
     """The connection broke, so the reply will never come. The request may have been served."""
 
 
-class _Line:
+class _ReqSocket:
     """One REQ socket, and the monitor that reports when its connection breaks."""
 
     def __init__(self, endpoint: str, await_server: bool) -> None:
@@ -84,12 +84,12 @@ class _Line:
         self.socket.close()
 
     def __del__(self) -> None:
-        """For one that Ctrl-C has taken from its requester."""
+        """For one that Ctrl-C has taken from its client."""
         if hasattr(self, "monitor") and self.socket.pid == os.getpid():
             self.close()
 
 
-class Requester:
+class ReqClient:
     """Each request in flight has a socket to itself, so a slow one holds up no other.
 
     Requests wait for a server to appear until one has been answered. From then on, a refused
@@ -98,7 +98,7 @@ class Requester:
 
     def __init__(self, endpoint: str) -> None:
         self.endpoint = endpoint
-        self._idle: list[_Line] = []
+        self._idle: list[_ReqSocket] = []
         self._pid = os.getpid()
         self._answered = self._closed = False
 
@@ -113,25 +113,25 @@ class Requester:
         if self._pid != os.getpid():  # a socket inherited through fork would spin for ever
             self._idle, self._pid = [], os.getpid()
         try:
-            line = self._idle.pop()
+            req = self._idle.pop()
         except IndexError:
-            line = _Line(self.endpoint, await_server=not self._answered)
+            req = _ReqSocket(self.endpoint, await_server=not self._answered)
         sent = False
         try:
-            send_frames(line.socket, frames)
+            send_frames(req.socket, frames)
             sent = True
-            reply = line.await_reply(check)
+            reply = req.await_reply(check)
         except BaseException:
             if on_giving_up and sent:
-                on_giving_up(line.await_last_reply)
+                on_giving_up(req.await_last_reply)
             else:
-                line.close()  # which tells the server that nobody waits for this reply
+                req.close()  # which tells the server that nobody waits for this reply
             raise
         self._answered = True
         if len(self._idle) < _MOST_IDLE:
-            self._idle.append(line)
+            self._idle.append(req)
         else:
-            line.close()
+            req.close()
         if self._closed:
             self.close()
         return reply

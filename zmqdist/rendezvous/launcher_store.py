@@ -2,10 +2,10 @@
 
 import msgspec
 
+from zmqdist.base.units import variable
 from zmqdist.host.process import Process
 from zmqdist.store.base import Store
 from zmqdist.store.client import ZmqStore
-from zmqdist.units import variable
 
 _KEY = "zmqdist/launched"
 

@@ -1,4 +1,4 @@
-"""The meeting's verdicts, with the order of arrival under the test's control."""
+"""The rendezvous's verdicts, with the order of arrival under the test's control."""
 
 import signal
 import time
@@ -7,18 +7,18 @@ import pytest
 
 import zmqdist as dist
 from tests.store.processes import eventually
-from zmqdist.store import meeting as meetings
-from zmqdist.store.meeting import Meeting
-from zmqdist.store.rendezvous import Place
+from zmqdist.rendezvous import protocol
+from zmqdist.rendezvous.init_method import RendezvousParams
+from zmqdist.rendezvous.protocol import Rendezvous
 
 ELSEWHERE = """
-    from zmqdist.store.meeting import Meeting
-    from zmqdist.store.rendezvous import Place
+    from zmqdist.rendezvous.protocol import Rendezvous
+    from zmqdist.rendezvous.init_method import RendezvousParams
     store = dist.ZmqStore(endpoint)
     while True:
         try:
-            with Meeting(Place(store, rank, size), "test", 60) as meeting:
-                meeting.join({})
+            with Rendezvous(RendezvousParams(store, rank, size), "test", 60) as rendezvous:
+                rendezvous.join({})
             print("joined")
         except (KeyboardInterrupt, dist.DistError) as error:
             print(repr(error))
@@ -45,18 +45,18 @@ def entries(store):
 
 
 def join(store, rank, size, seconds=20):
-    with Meeting(Place(store, rank, size), "test", seconds) as meeting:
-        return [card.rank for card in meeting.join({})]
+    with Rendezvous(RendezvousParams(store, rank, size), "test", seconds) as rendezvous:
+        return [peer.rank for peer in rendezvous.join({})]
 
 
-def test_ranks_swap_messages_in_meeting_after_meeting(pair, background):
+def test_ranks_swap_messages_in_one_rendezvous_after_another(pair, background):
     def attend(rank):
         for turn in range(10):
-            with Meeting(Place(pair[rank % 2], rank, 4), "test", 20) as meeting:
-                cards = meeting.join({"turn": str(turn)}, bytes([rank]))
-                assert [card.payload for card in cards] == [b"\0", b"\1", b"\2", b"\3"]
-                assert meeting.broadcast(bytes([rank, turn])) == bytes([0, turn])
-                assert meeting.all_gather(b"x" * rank) == [b"", b"x", b"xx", b"xxx"]
+            with Rendezvous(RendezvousParams(pair[rank % 2], rank, 4), "test", 20) as rendezvous:
+                peers = rendezvous.join({"turn": str(turn)}, bytes([rank]))
+                assert [peer.payload for peer in peers] == [b"\0", b"\1", b"\2", b"\3"]
+                assert rendezvous.broadcast(bytes([rank, turn])) == bytes([0, turn])
+                assert rendezvous.all_gather(b"x" * rank) == [b"", b"x", b"xx", b"xxx"]
 
     for rank in [background(attend, rank) for rank in range(4)]:
         rank.result()
@@ -74,9 +74,9 @@ def test_all_waiters_name_exactly_the_absent_and_can_try_again(master, backgroun
 
 def test_an_exception_on_one_rank_reaches_the_others(master, background):
     def attend(rank):
-        with Meeting(Place(master, rank, 2), "test", 20, names=[4, 7]) as meeting:
-            meeting.join({})
-            meeting.all_gather(bytes(1 // (1 - rank)))
+        with Rendezvous(RendezvousParams(master, rank, 2), "test", 20, names=[4, 7]) as rendezvous:
+            rendezvous.join({})
+            rendezvous.all_gather(bytes(1 // (1 - rank)))
 
     waiter, culprit = background(attend, 0), background(attend, 1)
     assert isinstance(culprit.exception(), ZeroDivisionError)
@@ -87,9 +87,9 @@ def test_an_exception_on_one_rank_reaches_the_others(master, background):
 def test_a_network_error_of_its_own_is_not_blamed_on_the_host(master):
     with (
         pytest.raises(dist.DistNetworkError, match="cannot listen"),
-        Meeting(Place(master, 0, 1, hosted_by_rank_0=True), "test", 20) as meeting,
+        Rendezvous(RendezvousParams(master, 0, 1, hosted_by_rank_0=True), "test", 20) as rendezvous,
     ):
-        meeting.join({})
+        rendezvous.join({})
         raise dist.DistNetworkError("cannot listen")
 
 
@@ -110,7 +110,7 @@ def test_a_killed_rank_is_replaced_by_its_successor(master, elsewhere):
 def test_a_rank_that_waits_beside_a_killed_one_moves_on_with_its_successor(
     master, elsewhere, background, monkeypatch
 ):
-    monkeypatch.setattr(Meeting, "_dead", lambda _: [])  # the successor comes before it looks
+    monkeypatch.setattr(Rendezvous, "_dead", lambda _: [])  # the successor comes before it looks
     elsewhere(1, 3).kill()
     waiter = background(join, master, 0, 3)
     eventually(lambda: entries(master) == 2)
@@ -126,7 +126,7 @@ def test_a_rank_that_comes_after_a_refusal_hears_why(master, elsewhere):
 
 
 def test_a_second_claim_on_a_formed_group_is_refused(master, elsewhere, monkeypatch):
-    monkeypatch.setattr(meetings, "_GRACE", 0.1)
+    monkeypatch.setattr(protocol, "_GRACE", 0.1)
     assert [rank.line() for rank in (elsewhere(0, 2), elsewhere(1, 2))] == ["joined"] * 2
     with pytest.raises(dist.DistBackendError, match="both claim rank 1"):
         join(master, 1, 2)

@@ -25,17 +25,17 @@ from zmqdist.errors import (
 )
 from zmqdist.host import folder
 from zmqdist.host.process import Process
-from zmqdist.store.launched import launched_processes
+from zmqdist.rendezvous.init_method import RendezvousParams
+from zmqdist.rendezvous.launcher_store import launched_processes
 from zmqdist.store.prefix import PrefixStore
 from zmqdist.store.protocol import StoreGoneError, StoreTimeoutError
-from zmqdist.store.rendezvous import Place
 
 _SLICE = 0.04
-_GRACE = 3.0  # how long a doomed meeting stays open, so that ranks on their way hear why
+_GRACE = 3.0  # how long a doomed rendezvous stays open, so that ranks on their way hear why
 _RECENT = 30.0  # how long its outcome concerns those who come after that
 
 
-class Card(msgspec.Struct, tag=True):
+class PeerInfo(msgspec.Struct, tag=True):
     """A rank announces itself. `settings` must be equal on all ranks; `payload` need not."""
 
     rank: int
@@ -68,16 +68,16 @@ class _Failure(msgspec.Struct, tag=True):
 
 
 class _Outcome(msgspec.Struct):
-    cards: list[Card]
+    peers: list[PeerInfo]
     failure: _Failure | None
     time: float
 
 
-_Entry = Card | _Message | _Failure
+_Entry = PeerInfo | _Message | _Failure
 _decode_entry = msgspec.msgpack.Decoder(_Entry).decode
 
 
-class Meeting:
+class Rendezvous:
     """Use it in a `with` block, so that an exception on one rank reaches the others.
 
     `names` are the ranks as errors should call them. `expected` are their processes, if known.
@@ -85,56 +85,56 @@ class Meeting:
 
     def __init__(
         self,
-        place: Place,
+        params: RendezvousParams,
         topic: str,
         seconds: float,
         names: Sequence[int] | None = None,
         expected: Sequence[Process] = (),
     ) -> None:
-        self._place = place
-        self._store = PrefixStore(f"zmqdist/{place.job}/{topic}", place.store).clone()
+        self._params = params
+        self._store = PrefixStore(f"zmqdist/{params.job}/{topic}", params.store).clone()
         self._store.set_timeout(max(seconds, _GRACE))
         self._title = f"rendezvous for {topic.partition('/')[0]}"
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
-        self._names = names or range(place.size)
+        self._names = names or range(params.size)
         self._expected = expected
         self._attempt: int | None = None
         self._position = self._step = 0
-        self._cards: list[Card] = []
+        self._peers: list[PeerInfo] = []
         self._messages: dict[tuple[int, int], bytes] = {}
         self._failure: _Failure | None = None
 
-    def join(self, settings: Mapping[str, str], payload: bytes = b"") -> list[Card]:
-        """Wait for every rank, and return their cards in rank order."""
-        rank, size = self._place.rank, self._place.size
-        card = Card(rank, size, Process.current(), dict(settings), payload, os.urandom(8))
-        self._expected = self._expected or launched_processes(self._place.store, size)
-        suspicion = self._announce(card)
+    def join(self, settings: Mapping[str, str], payload: bytes = b"") -> list[PeerInfo]:
+        """Wait for every rank, and return their peers in rank order."""
+        rank, size = self._params.rank, self._params.size
+        info = PeerInfo(rank, size, Process.current(), dict(settings), payload, os.urandom(8))
+        self._expected = self._expected or launched_processes(self._params.store, size)
+        suspicion = self._announce(info)
         give_up_at = time.monotonic() + _GRACE
         conflict = None
         while not self._is_complete():
-            if self._is_stale(card):
+            if self._is_stale(info):
                 self._end_attempt()
-                suspicion, conflict = self._announce(card), None
+                suspicion, conflict = self._announce(info), None
                 continue
-            if not conflict and (conflict := _conflict(self._cards, self._names)):
+            if not conflict and (conflict := _conflict(self._peers, self._names)):
                 give_up_at = time.monotonic() + _GRACE
-            everyone_knows = len(self._cards) >= max(other.size for other in self._cards)
+            everyone_knows = len(self._peers) >= max(other.size for other in self._peers)
             overdue = time.monotonic() > min(give_up_at, self._deadline)
             if conflict and (everyone_knows or overdue):
-                self._fail(_Failure(f"{self._title}: {_conflict(self._cards, self._names)}"))
-            if suspicion and overdue and len(self._cards) == 1:
+                self._fail(_Failure(f"{self._title}: {_conflict(self._peers, self._names)}"))
+            if suspicion and overdue and len(self._peers) == 1:
                 self._fail(_Failure(f"{self._title}: {suspicion}"))
-            self._wait(set(range(size)) - {other.rank for other in self._cards})
-        if card not in self._cards:
+            self._wait(set(range(size)) - {other.rank for other in self._peers})
+        if info not in self._peers:
             self._attempt = None  # the others are complete without us; do not disturb them
-            raise DistBackendError(f"{self._title}: {_conflict([*self._cards, card], self._names)}")
+            raise DistBackendError(f"{self._title}: {_conflict([*self._peers, info], self._names)}")
         self._conclude()
-        return sorted(self._cards, key=lambda other: other.rank)
+        return sorted(self._peers, key=lambda other: other.rank)
 
     def all_gather(self, payload: bytes) -> list[bytes]:
-        return self._collect(range(self._place.size), payload)
+        return self._collect(range(self._params.size), payload)
 
     def broadcast(self, payload: bytes) -> bytes:
         """Rank 0's payload."""
@@ -147,18 +147,18 @@ class Meeting:
             self._wait(set())
         raise DistBackendError(f"{self._title}: rank 0's shared memory cannot be found from here")
 
-    def __enter__(self) -> Meeting:
+    def __enter__(self) -> Rendezvous:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             return
         if self._attempt is not None and not self._failure:
-            me = self._names[self._place.rank]
+            me = self._names[self._params.rank]
             with contextlib.suppress(DistError):
                 self._fail(_Failure(f"{self._title}: rank {me} gave up: {error!r}", dead=[me]))
         folder.sweep()
-        if isinstance(error, StoreGoneError) and self._place.hosted_by_rank_0:
+        if isinstance(error, StoreGoneError) and self._params.hosted_by_rank_0:
             known = self._failure or _Failure(f"{self._title}: rank 0 died or left", dead=[0])
             raise known.error() from error
 
@@ -185,67 +185,67 @@ class Meeting:
     def _absorb(self, data: bytes) -> None:
         self._position += 1
         match _decode_entry(data):
-            case Card() as card if not self._failure and not self._is_complete():
-                self._cards.append(card)
+            case PeerInfo() as info if not self._failure and not self._is_complete():
+                self._peers.append(info)
             case _Message(rank, step, payload):
                 self._messages[step, rank] = payload
             case _Failure() as failure if not self._failure:
                 self._failure = failure
 
     def _is_complete(self) -> bool:
-        cards = self._cards
-        return bool(cards) and len(cards) == cards[0].size and not _conflict(cards, self._names)
+        peers = self._peers
+        return bool(peers) and len(peers) == peers[0].size and not _conflict(peers, self._names)
 
-    def _is_stale(self, mine: Card) -> bool:
+    def _is_stale(self, mine: PeerInfo) -> bool:
         """A dead process holds a rank that another claims: the attempt is a killed job's."""
-        cards = self._cards if mine in self._cards else [*self._cards, mine]
-        claims = Counter(card.rank for card in cards)
-        return not self._failure and any(claims[c.rank] > 1 and c.process.is_dead() for c in cards)
+        peers = self._peers if mine in self._peers else [*self._peers, mine]
+        claims = Counter(info.rank for info in peers)
+        return not self._failure and any(claims[c.rank] > 1 and c.process.is_dead() for c in peers)
 
     # Steps
 
-    def _announce(self, card: Card) -> str | None:
+    def _announce(self, info: PeerInfo) -> str | None:
         """Enter the current attempt. Returns a doubt that the one before it raises, if any."""
         while True:
             attempt = self._store.add("attempt", 0)
-            suspicion = self._look_back(attempt - 1, card)
-            self._attempt, self._position, self._cards = attempt, 0, []
-            self._append(card)
+            suspicion = self._look_back(attempt - 1, info)
+            self._attempt, self._position, self._peers = attempt, 0, []
+            self._append(info)
             if self._failure:
                 self._conclude()
-            elif self._is_stale(card):
+            elif self._is_stale(info):
                 self._end_attempt()
             else:
                 return suspicion
             self._failure = None
 
-    def _look_back(self, attempt: int, card: Card) -> str | None:
+    def _look_back(self, attempt: int, info: PeerInfo) -> str | None:
         """Was that attempt the one that this process is late for?"""
         key = f"{attempt}/outcome"
         if attempt < 0 or not self._store.check([key]):
             return None
         outcome = decode(self._store.get(key), type=_Outcome)
-        cards = outcome.cards
-        if time.time() - outcome.time > _RECENT or any(c.process == card.process for c in cards):
+        peers = outcome.peers
+        if time.time() - outcome.time > _RECENT or any(c.process == info.process for c in peers):
             return None
-        if all(other.size != card.size for other in cards):
+        if all(other.size != info.size for other in peers):
             return None
         if not outcome.failure:
-            alive = not any(other.process.is_dead() for other in cards)
-            return _conflict([*cards, card], self._names) if alive else None
-        if outcome.failure.late or any(other.rank == card.rank for other in cards):
+            alive = not any(other.process.is_dead() for other in peers)
+            return _conflict([*peers, info], self._names) if alive else None
+        if outcome.failure.late or any(other.rank == info.rank for other in peers):
             return None
         if outcome.failure.dead and self._store.check([f"{attempt + 1}/0"]):
             return None  # somebody is trying again already
-        if self._store.add(f"{attempt}/told/{card.rank}", 1) == 1:
+        if self._store.add(f"{attempt}/told/{info.rank}", 1) == 1:
             raise outcome.failure.error()
         return None
 
     def _collect(self, ranks: Sequence[int], payload: bytes) -> list[bytes]:
         self._step += 1
         self._deadline = max(self._deadline, time.monotonic() + _GRACE)
-        if self._place.rank in ranks:
-            self._append(_Message(self._place.rank, self._step, payload))
+        if self._params.rank in ranks:
+            self._append(_Message(self._params.rank, self._step, payload))
         while missing := {rank for rank in ranks if (self._step, rank) not in self._messages}:
             self._wait(missing)
         return [self._messages[self._step, rank] for rank in ranks]
@@ -265,8 +265,8 @@ class Meeting:
             self._fail(_Failure(f"{self._title}: {problem}", late=late))
 
     def _dead(self) -> list[int]:
-        processes = dict(enumerate(self._expected)) | {c.rank: c.process for c in self._cards}
-        known = range(self._place.size)
+        processes = dict(enumerate(self._expected)) | {c.rank: c.process for c in self._peers}
+        known = range(self._params.size)
         return [self._names[r] for r, p in processes.items() if r in known and p.is_dead()]
 
     def _fail(self, failure: _Failure) -> NoReturn:
@@ -277,8 +277,8 @@ class Meeting:
         raise (self._failure or failure).error()
 
     def _conclude(self) -> None:
-        if self._failure or self._place.rank == 0:
-            outcome = _Outcome(self._cards, self._failure, time.time())
+        if self._failure or self._params.rank == 0:
+            outcome = _Outcome(self._peers, self._failure, time.time())
             self._store.compare_set(f"{self._attempt}/outcome", b"", encode(outcome))
         self._end_attempt()
 
@@ -287,20 +287,20 @@ class Meeting:
         self._store.compare_set("attempt", str(self._attempt), str(self._attempt + 1))
 
 
-def _conflict(cards: list[Card], names: Sequence[int]) -> str | None:
+def _conflict(peers: list[PeerInfo], names: Sequence[int]) -> str | None:
     def called(rank: int) -> int:
         return names[rank] if rank < len(names) else rank
 
-    described = [{"the world size": str(card.size), **card.settings} for card in cards]
+    described = [{"the world size": str(info.size), **info.settings} for info in peers]
     for setting in described[0]:
         holders: dict[str | None, list[int]] = {}
-        for card, settings in zip(cards, described, strict=True):
-            holders.setdefault(settings.get(setting), []).append(called(card.rank))
+        for info, settings in zip(peers, described, strict=True):
+            holders.setdefault(settings.get(setting), []).append(called(info.rank))
         if len(holders) > 1:
             sides = ", ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
             return f"the ranks disagree on {setting}: {sides}"
-    rank, claims = Counter(card.rank for card in cards).most_common(1)[0]
+    rank, claims = Counter(info.rank for info in peers).most_common(1)[0]
     if claims > 1:
-        pids = " and ".join(str(card.process.pid) for card in cards if card.rank == rank)
+        pids = " and ".join(str(info.process.pid) for info in peers if info.rank == rank)
         return f"processes {pids} both claim rank {called(rank)}; give each its own RANK"
     return None

@@ -49,7 +49,7 @@ class _Port:
         self.open = True
 
 
-class Switchboard:
+class Reactor:
     def __init__(self, endpoint: str, on_request: Handler, on_reply: Handler) -> None:
         """`endpoint` is an ipc one."""
         self._listener = Listener(endpoint, sndhwm=0, rcvhwm=_BACKLOG)  # a reply is never refused

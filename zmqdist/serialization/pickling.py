@@ -11,13 +11,9 @@ import cloudpickle
 import numpy as np
 
 from shm._core import is_plain, move_memory
-from zmqdist.closures import NAMED_KINDS, ClosurePickler, find
-from zmqdist.tensors import Array, as_array, bytes_of, contiguous, is_tensor
-from zmqdist.units import KIB
-
-_APART_FROM = 4 * KIB  # smaller arrays cost less inside the stream
-_MOVE_FROM = 64 * KIB  # a smaller tensor is copied into its storage
-
+from zmqdist.base.arrays import Array, as_array, bytes_of, contiguous, is_tensor
+from zmqdist.serialization.closures import NAMED_KINDS, ClosurePickler, find
+from zmqdist.transports.tuning import MOVE_TENSOR_FROM, OUT_OF_BAND_FROM
 
 Packed = tuple[bytes, list[memoryview]]
 """A stream, and views of the sender's own arrays wherever those are contiguous."""
@@ -40,9 +36,9 @@ class Packer(ClosurePickler):
 
         def keep_inside(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
-            if len(raw) >= _APART_FROM:
+            if len(raw) >= OUT_OF_BAND_FROM:
                 buffers.append(raw)
-            return len(raw) < _APART_FROM
+            return len(raw) < OUT_OF_BAND_FROM
 
         super().__init__(types.SimpleNamespace(write=self._written.append), 5, keep_inside)
 
@@ -176,7 +172,7 @@ def _rebuild_tensor(
 
     data = _own_bytes(buffer)
     tensor: Any = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    worth_moving = len(data) >= _MOVE_FROM and data.ctypes.data % tensor.element_size() == 0
+    worth_moving = len(data) >= MOVE_TENSOR_FROM and data.ctypes.data % tensor.element_size() == 0
     if not (worth_moving and move_memory(torch.from_numpy(data), tensor)):
         bytes_of(_in_memory_order(tensor, strides))[:] = data
     if is_parameter:

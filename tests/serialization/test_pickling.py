@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from zmqdist.pickling import Packer, unpack
+from zmqdist.serialization.pickling import Packer, unpack
 
 GRID = np.arange(12_000).reshape(100, 120)
 
@@ -115,7 +115,7 @@ def test_a_packer_keeps_nothing_of_a_large_object():
 def test_a_kept_exception_does_not_crash_the_garbage_collector():
     program = """if True:
         import gc, numpy
-        from zmqdist.pickling import pack
+        from zmqdist.serialization.pickling import pack
         for _ in range(20):
             cycle = [pack(numpy.ones(1000), False)]
             cycle.append(cycle)

@@ -144,11 +144,11 @@ def test_launched_ranks_split_into_jobs_by_master_port(folder):
 def test_what_a_killed_job_left_does_not_reach_the_next(script, folder, url):
     how = {"init_method": url.format(folder)}
     code = """
-        from zmqdist.store.meeting import Meeting
-        from zmqdist.store.rendezvous import find_place
-        place = find_place(how["init_method"], None, 0, 2, 60)
-        Meeting._wait = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        Meeting(place, "init_process_group/", 60).join({"stale": "setting"})
+        from zmqdist.rendezvous.protocol import Rendezvous
+        from zmqdist.rendezvous.init_method import resolve_init_method
+        place = resolve_init_method(how["init_method"], None, 0, 2, 60)
+        Rendezvous._wait = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        Rendezvous(place, "init_process_group/", 60).join({"stale": "setting"})
     """
     assert script(code, variables(0, 2, 1), how=how).process.wait() == -9
     assert list(folder.iterdir())

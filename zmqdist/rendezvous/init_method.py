@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 from shm import MAX_RANKS
+from zmqdist.base.units import to_whole, variable
 from zmqdist.errors import DistNetworkError, DistTimeoutError
 from zmqdist.host import folder
 from zmqdist.store.base import Store
@@ -20,7 +21,6 @@ from zmqdist.store.foreign import adapt
 from zmqdist.store.hash import HashStore
 from zmqdist.store.prefix import PrefixStore
 from zmqdist.store.server import LINGER_SECONDS, State, running_at
-from zmqdist.units import to_whole, variable
 from zmqdist.wire import endpoint as endpoints
 
 _FORMS = "env://, tcp://HOST:PORT, ipc:///PATH or file:///PATH"
@@ -30,7 +30,7 @@ _PAUSE = 0.05
 _MOST_RANKS = 2**16
 
 
-class Place(NamedTuple):
+class RendezvousParams(NamedTuple):
     """Where ranks meet, and who this one is."""
 
     store: Store
@@ -41,7 +41,9 @@ class Place(NamedTuple):
     """Tells apart the jobs that a launcher's ranks start on its one store."""
 
 
-def find_place(init_method: str | None, store: Any, rank: int, size: int, seconds: float) -> Place:
+def resolve_init_method(
+    init_method: str | None, store: Any, rank: int, size: int, seconds: float
+) -> RendezvousParams:
     """A `rank` or `size` of -1 is taken from the URL, or else from the environment."""
     if store is not None and init_method is not None:
         raise ValueError("give either init_method or store, not both")
@@ -51,25 +53,25 @@ def find_place(init_method: str | None, store: Any, rank: int, size: int, second
     folder.sweep()
 
     if store is not None:
-        return Place(adapt(store), rank, size)
+        return RendezvousParams(adapt(store), rank, size)
     if scheme == "file":
         path = re.sub(r"(?i)^localhost/", "/", unquote(address))
-        return Place(FileStore._with_timeout(path, seconds), rank, size)
+        return RendezvousParams(FileStore._with_timeout(path, seconds), rank, size)
     if scheme == "env" and size == 1:  # the variables may be those of a job that started this one
-        return Place(HashStore(), rank, size)
+        return RendezvousParams(HashStore(), rank, size)
     if scheme == "env" and (launchers := variable("ZMQDIST_STORE")):
         job = variable("MASTER_PORT") or ""
-        return Place(ZmqStore(launchers, timeout=seconds), rank, size, job=job)
+        return RendezvousParams(ZmqStore(launchers, timeout=seconds), rank, size, job=job)
     if scheme != "env":
         endpoint = endpoints.parse(f"{scheme}://{address}")
     elif not spans_hosts():
         endpoint = _local_endpoint(*_master())
     elif variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return Place(_torchruns_store(*_master(), seconds), rank, size)
+        return RendezvousParams(_torchruns_store(*_master(), seconds), rank, size)
     else:
         endpoint = endpoints.tcp(*_master())
-    store = _host(endpoint, seconds) if rank == 0 else _visit(endpoint, seconds)
-    return Place(store, rank, size, hosted_by_rank_0=True)
+    store = _host(endpoint, seconds) if rank == 0 else _connect(endpoint, seconds)
+    return RendezvousParams(store, rank, size, hosted_by_rank_0=True)
 
 
 def spans_hosts() -> bool:
@@ -153,7 +155,7 @@ def _local_endpoint(host: str, port: int) -> str:
 
 
 def _state(store: ZmqStore) -> State:
-    return store._handle.connection.welcome.state
+    return store._handle.connection.server_info.state
 
 
 def _host(endpoint: str, seconds: float) -> Store:
@@ -179,7 +181,7 @@ def _host(endpoint: str, seconds: float) -> Store:
         time.sleep(_PAUSE)
 
 
-def _visit(endpoint: str, seconds: float) -> Store:
+def _connect(endpoint: str, seconds: float) -> Store:
     """Connect to rank 0's store, and not to that of a job which is just ending."""
     deadline = time.monotonic() + seconds
     while True:

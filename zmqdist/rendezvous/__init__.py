@@ -1,0 +1,6 @@
+"""How the ranks of a new group, or the workers of an RPC job, find each other through a store.
+
+init_method.py     turns a URL or the environment into a store, a rank and a world size
+protocol.py        has the ranks announce themselves, compare settings and report failures
+launcher_store.py  the store that our launcher hosts for its ranks
+"""

@@ -1,0 +1,90 @@
+"""Requests that wait on the server for a key to change or for their time to run out."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from zmqdist.errors import DistStoreError
+from zmqdist.store.protocol import Request
+from zmqdist.wire.router import Message, Origin
+
+_MOST_PER_CONNECTION = 256
+
+
+@dataclass(eq=False)
+class PendingRequest:
+    message: Message
+    origin: Origin
+    request: Request
+    deadline: float
+    key: str | None = None  # what it waits for now
+
+    def __lt__(self, other: "PendingRequest") -> bool:
+        return self.deadline < other.deadline
+
+
+class PendingRequests:
+    def __init__(self) -> None:
+        self._by_key: dict[str, dict[PendingRequest, None]] = {}
+        self._by_deadline: list[
+            PendingRequest
+        ] = []  # a heap; answered entries linger until compaction
+        self._per_connection: Counter[bytes] = Counter()
+        self._compact_at = 64
+
+    def add(self, pending: PendingRequest) -> None:
+        """Start to keep a request; `wait_for` follows, and in the end `remove`."""
+        if self._per_connection[pending.message.sender] >= _MOST_PER_CONNECTION:
+            raise DistStoreError(
+                f"more than {_MOST_PER_CONNECTION} blocked requests on a connection"
+            )
+        self._per_connection[pending.message.sender] += 1
+        if len(self._by_deadline) >= self._compact_at:
+            self._compact()
+        heapq.heappush(self._by_deadline, pending)
+
+    def wait_for(self, pending: PendingRequest, key: str) -> None:
+        if key != pending.key:
+            self._forget_key(pending)
+            pending.key = key
+            self._by_key.setdefault(key, {})[pending] = None
+
+    def remove(self, pending: PendingRequest) -> None:
+        self._forget_key(pending)
+        sender = pending.message.sender
+        self._per_connection[sender] -= 1
+        if not self._per_connection[sender]:
+            del self._per_connection[sender]
+
+    def waiting_for(self, key: str) -> list[PendingRequest]:
+        """In order of arrival."""
+        return list(self._by_key.get(key, ()))
+
+    def next_deadline(self) -> float:
+        return self._by_deadline[0].deadline if self._by_deadline else math.inf
+
+    def overdue(self, now: float) -> Iterator[PendingRequest]:
+        while self.next_deadline() <= now:
+            pending = heapq.heappop(self._by_deadline)
+            if pending.key is not None:
+                yield pending
+
+    def drop_abandoned(self) -> None:
+        """Remove the requests whose clients have gone."""
+        for pending in self._by_deadline:
+            if pending.key is not None and pending.origin.has_closed():
+                self.remove(pending)
+        self._compact()
+
+    def _compact(self) -> None:
+        self._by_deadline = sorted(entry for entry in self._by_deadline if entry.key is not None)
+        self._compact_at = 64 + 2 * len(self._by_deadline)
+
+    def _forget_key(self, pending: PendingRequest) -> None:
+        if pending.key is not None:
+            del self._by_key[pending.key][pending]
+            if not self._by_key[pending.key]:
+                del self._by_key[pending.key]
+            pending.key = None
