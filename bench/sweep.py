@@ -66,7 +66,7 @@ def sweep(setting):
     groups = []
     for value in values:
         options = dist.ProcessGroup.Options()
-        options._sizes = vars_of(dist.group.WORLD._communicator.sizes) | {setting: value}
+        options._sizes = vars_of(dist.group.WORLD._member.communicator.sizes) | {setting: value}
         groups.append(dist.new_group(pg_options=options))
     lines = [
         f"{setting:24}"

@@ -8,8 +8,9 @@ import pytest
 import zmqdist as dist
 from bench.timing import per_call
 from zmqdist.base.units import KIB, MIB, format_bytes
+from zmqdist.transports.tuning import LOAN_FROM
 
-CASES = ["rpc_sync", "pipelined rpc_async", "64 MiB echo"]
+CASES = ["rpc_sync", "rpc_async, then wait", "pipelined rpc_async", "64 MiB echo"]
 ROUNDS = 31  # many short turns, since the machine's speed drifts within seconds
 
 
@@ -23,6 +24,9 @@ def measure(rpc, case):
     if case == "rpc_sync":
         assert rpc.rpc_sync("1", operator.add, (1, 2)) == 3
         return per_call(partial(rpc.rpc_sync, "1", operator.add, (1, 2)), 300)
+    if case == "rpc_async, then wait":
+        assert rpc.rpc_async("1", operator.add, (1, 2)).wait() == 3
+        return per_call(lambda: rpc.rpc_async("1", operator.add, (1, 2)).wait(), 300)
     if case == "pipelined rpc_async":
 
         def pipeline():
@@ -69,7 +73,7 @@ def test_loan_or_frames(race, size):
     def echo_time(loan_from):
         import numpy as np
 
-        from zmqdist.rpc import messages
+        from zmqdist.rpc.agent import messages
 
         messages.LOAN_FROM = loan_from
         dist.rpc.init_rpc(str(dist.get_rank()))
@@ -79,7 +83,7 @@ def test_loan_or_frames(race, size):
         return seconds
 
     ways = {
-        "zmqdist": dist.rpc.messages.LOAN_FROM,
+        "zmqdist": LOAN_FROM,
         "always a loan": 4 * KIB,
         "always frames": 2**40,
     }

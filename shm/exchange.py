@@ -37,16 +37,33 @@ class Hooks(Protocol):
 
 @final
 class Exchange:
-    """One rank's place in `board_bytes` of zeroed shared memory, and the collectives over it.
+    """Blocking collectives among processes that map the same shared memory. Each makes one.
 
-    A collective returns False, having done nothing, unless its arrays are contiguous numpy arrays
-    that fit together and the exchange is free for this thread. `op` counts from 0 through SUM,
-    AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR. A `root` is one of `names`.
+    A collective returns True when it is done. It returns False, having done nothing, unless its
+    arrays are contiguous numpy arrays that fit together and the exchange is free for this thread.
+    An `op` counts from 0 through SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR and BXOR. A `root` is one
+    of `names`.
+
+    Some names here differ from those in the rest of the project: a board is a control block, a note
+    is a failure record, and the courier is the caller's own transport.
+
+    Args:
+        memory: A writable buffer of `board_bytes` zeroed bytes, shared by all the ranks.
+        rank: This process's index in `names`.
+        names: A distinct number for each rank, by which roots are given.
+        hooks: An object with the methods of `shm.exchange.Hooks`.
+        mailbox_bytes: The largest piece that moves in a single round.
+        slot_bytes: The size of the chunks in which larger pieces move.
+        courier_below: Smaller pieces are left to `hooks.carry`.
+        slice_from: From this size each rank reduces only a slice of the array.
+        stream_from: From this size outputs are written past the cache.
+        crowded: There are more ranks than cores, so a waiting rank should not spin.
+        first_round: Where the round counter starts, for testing that it wraps.
 
     Attributes:
-        closed: Calls are declined. Set by `leave`, and when a call is given up half way.
+        closed: Calls are declined. `leave` sets it, and so does a call that is given up half way.
         owner: If not 0, the only thread whose calls are accepted.
-        contended: Others are waiting, so the caller passes turns on by setting `owner`.
+        contended: Set by the caller while other threads wait to become the `owner`.
         runner: The thread that is inside a call, or 0.
         operation: The name of that call.
     """
@@ -88,46 +105,78 @@ class Exchange:
         return self._engine.collectives_started
 
     def barrier(self) -> bool:
+        """Wait until every rank has called this. Returns False if declined."""
         return self._run("barrier", (), ())
 
     def broadcast(self, array: Any, root: Any, /) -> bool:
+        """Copy the `array` of `root` into that of every other rank. Returns False if declined."""
         return self._run("broadcast", (array,), (root,), None)
 
     def all_reduce(self, array: Any, op: Any, /) -> bool:
+        """Combine every rank's `array` with `op`, in place. Returns False if declined."""
         return self._run("all_reduce", (array,), (op,))
 
     def reduce(self, array: Any, op: Any, root: Any, /) -> bool:
+        """Combine every rank's `array` with `op` into that of `root`. Returns False if declined."""
         return self._run("reduce", (array,), (op, root), None)
 
     def all_gather(self, outputs: Any, input: Any, /) -> bool:
+        """Put each rank's `input` in its entry of the list `outputs`. Returns False if declined."""
         return self._run("all_gather", (outputs, input), ())
 
     def all_gather_single(self, output: Any, input: Any, /) -> bool:
+        """Put every rank's `input`, in order, in one `output`. Returns False if declined."""
         return self._run("all_gather_single", (output, input), ())
 
     def gather(self, outputs_or_none: Any, input: Any, root: Any, /) -> bool:
+        """Put each rank's `input` in its entry of the list `outputs_or_none` on `root`.
+
+        The other ranks pass None for that list. Returns False if declined.
+        """
         return self._run("gather", (outputs_or_none, input), (root,), None)
 
     def scatter(self, output: Any, inputs_or_none: Any, root: Any, /) -> bool:
+        """Put each entry of the list `inputs_or_none` on `root` in one rank's `output`.
+
+        The other ranks pass None for that list. Returns False if declined.
+        """
         return self._run("scatter", (output, inputs_or_none), (root,), None)
 
     def reduce_scatter(self, output: Any, inputs: Any, op: Any, /) -> bool:
+        """Combine entry i of every rank's `inputs` with `op` into the `output` of rank i.
+
+        Returns False if declined.
+        """
         return self._run("reduce_scatter", (output, inputs), (op,))
 
     def reduce_scatter_single(self, output: Any, input: Any, op: Any, /) -> bool:
+        """Combine every rank's `input` with `op`, and put part i in the `output` of rank i.
+
+        Returns False if declined.
+        """
         return self._run("reduce_scatter_single", (output, input), (op,))
 
     def all_to_all(self, outputs: Any, inputs: Any, /) -> bool:
+        """Send entry i of `inputs` to rank i, and put what rank i sends in entry i of `outputs`.
+
+        Returns False if declined.
+        """
         return self._run("all_to_all", (outputs, inputs), ())
 
     def all_to_all_single(self, output: Any, input: Any, /) -> bool:
-        """On equal runs of rows, or on two lists of views."""
+        """Send each rank an equal run of the rows of `input`, and put those received in `output`.
+
+        Both may instead be lists, as for `all_to_all`. Returns False if declined.
+        """
         if type(output) is list:
             return self.all_to_all(output, input)
         return self._run("all_to_all_single", (output, input), (), None, None)
 
     def all_gather_bytes(self, operation: str, blob: bytes, /) -> list[bytes] | None:
-        """Every rank's blob, each up to a mailbox long; None if declined."""
+        """Return every rank's `blob`, each up to a mailbox long, or None if declined.
+
+        `operation` names the call, and must be the same on every rank.
+        """
         if not isinstance(blob, bytes) or len(blob) > self._mailbox_bytes:
             raise ValueError(f"expected at most {self._mailbox_bytes} bytes")
         gather = self._engine.all_gather_bytes
@@ -135,11 +184,11 @@ class Exchange:
         return blobs or None
 
     def swap(self, blob: bytes, /) -> list[bytes]:
-        """The same without any check, for hooks to use inside a call."""
+        """Return every rank's `blob`, without any check. Hooks use this inside a call."""
         return self._engine.swap(blob)
 
     def take_turn(self) -> bool:
-        """Become the `owner`, if the exchange is free and not `contended`."""
+        """Become the `owner`, and return True, if the exchange is free and not `contended`."""
         with self._lock:
             if self.owner or self.runner or self.contended:
                 return False
@@ -173,13 +222,15 @@ class Exchange:
         self._engine.end()
 
     def has_left(self, rank: int, /) -> bool:
+        """Return whether that `rank` has called `leave`."""
         return self._checked(rank) in self._engine.left()
 
     def write_note(self, note: bytes, /) -> None:
-        """Leave up to 504 bytes for the others to read once this rank has left or died."""
+        """Leave a `note` of up to 504 bytes, for the others to read once this rank is gone."""
         self._engine.write_record(note)
 
     def read_note(self, rank: int, /) -> bytes:
+        """Return what that `rank` passed to `write_note`, or empty bytes."""
         return self._engine.read_record(self._checked(rank))
 
     def waits(self) -> list[float]:

@@ -21,13 +21,21 @@ _NAME = re.compile(rf"(/.*)?/{_PREFIX}[0-9a-f]+\{_SUFFIX}", re.DOTALL)
 
 
 class Segment:
-    """An open segment. One process creates it, the others attach by name, then any unlinks it.
+    """An open piece of POSIX shared memory that only this user can reach.
 
-    After that the memory lasts exactly as long as some process has it open or mapped::
+    One process calls `create`, and the others `attach` by name. Then any of them calls `unlink`,
+    after which the memory lasts exactly as long as some process has it open or mapped. Leaving a
+    `with` block unlinks and closes it.
 
-        with Segment.create(4096) as segment:
-            tell_the_others(segment.name)
-            memory = segment.map()
+    Args:
+        name: The segment's name. Use `create` or `attach` rather than calling the class.
+        fd: Its open descriptor, which the segment will close.
+
+    Example:
+        >>> with shm.Segment.create(4096) as segment, shm.Segment.attach(segment.name) as other:
+        ...     segment.map()[:5] = b"hello"
+        ...     other.map()[:5]
+        b'hello'
     """
 
     def __init__(self, name: str, fd: int) -> None:
@@ -38,9 +46,17 @@ class Segment:
 
     @classmethod
     def create(cls, size: int = 0, *, folder: str | None = None) -> Segment:
-        """Make a segment with `size` bytes reserved; `OSError` if they cannot be had.
+        """Make a new segment.
 
-        With `folder` it is an ordinary file there, for when shared memory is full.
+        Args:
+            size: The number of bytes to reserve.
+            folder: Make an ordinary file in this folder instead, for when shared memory is full.
+
+        Returns:
+            The open segment.
+
+        Raises:
+            OSError: That much memory cannot be had.
         """
         place = os.path.abspath(folder) if folder else ""
         while True:
@@ -59,7 +75,18 @@ class Segment:
 
     @classmethod
     def attach(cls, name: str) -> Segment:
-        """Open a segment that another process of this user has made."""
+        """Open a segment that another process of this user has made.
+
+        Args:
+            name: That segment's `name`.
+
+        Returns:
+            The open segment.
+
+        Raises:
+            FileNotFoundError: It has been unlinked.
+            PermissionError: It belongs to another user, or is open to others.
+        """
         if not _NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not the name of a segment")
         segment = cls(name, _open(name, 0))
@@ -71,26 +98,50 @@ class Segment:
 
     @property
     def size(self) -> int:
+        """The segment's length in bytes, reserved or not."""
         return os.fstat(self.fileno()).st_size
 
     def reserve(self, offset: int, length: int) -> None:
-        """Back a range with memory, growing the segment if need be. Touch only reserved ranges."""
+        """Back a range with memory, growing the segment if need be.
+
+        Touch only reserved ranges. Any other may raise SIGBUS when shared memory is full.
+
+        Args:
+            offset: Where the range starts, in bytes.
+            length: Its length in bytes.
+
+        Raises:
+            OSError: That much memory cannot be had.
+        """
         if length >= _CHECKED_FROM and length > cgroup.free_memory():  # the kernel would kill us
             raise OSError(errno.ENOMEM, "that would exceed the memory limit of this control group")
         if length:
             os.posix_fallocate(self.fileno(), offset, length)
 
     def grow(self, size: int) -> None:
-        """Make room to map `size` bytes, without reserving any."""
+        """Make the segment longer, without reserving any memory.
+
+        Args:
+            size: The least length that it should have, in bytes.
+        """
         os.ftruncate(self.fileno(), max(size, self.size))
 
     def map(self, offset: int = 0, length: int = 0, *, writable: bool = True) -> mmap.mmap:
-        """Map a range, or all of it. The mapping outlives `close`."""
+        """Map a range of the segment into this process.
+
+        Args:
+            offset: Where the range starts. It must be a multiple of the page size.
+            length: Its length in bytes; 0 for the rest of the segment.
+            writable: Whether this process may write to it.
+
+        Returns:
+            An `mmap.mmap`, which stays valid after `close`.
+        """
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         return mmap.mmap(self.fileno(), length, access=access, offset=offset)
 
     def unlink(self) -> None:
-        """Remove the name, if nobody has yet."""
+        """Remove the segment's name, so that nobody else can attach. Doing so twice is harmless."""
         if _is_file(self.name):
             remove(self.name)
             return
@@ -98,6 +149,7 @@ class Segment:
             posix_ipc.unlink_shared_memory(self.name)
 
     def close(self) -> None:
+        """Close the descriptor. Mappings stay valid."""
         self._close()
 
     def __enter__(self) -> Segment:
@@ -108,7 +160,7 @@ class Segment:
         self.close()
 
     def fileno(self) -> int:
-        """The descriptor, which stays the segment's to close."""
+        """Return the descriptor. Do not close it yourself."""
         if not self._close.alive:
             raise ValueError("the segment is closed")
         return self._fd
@@ -131,7 +183,7 @@ def _open(name: str, flags: int) -> int:
 
 
 def free_bytes() -> int:
-    """How much shared memory can still be reserved, within a container's memory limit too."""
+    """Return how many bytes of shared memory can still be reserved, within a container's limit."""
     try:
         status = os.statvfs(_FOLDER)
     except OSError:
@@ -142,6 +194,10 @@ def free_bytes() -> int:
 
 
 def sweep(folder: str = _FOLDER) -> None:
-    """Remove the segments whose maker died before all had attached."""
+    """Remove this user's segments whose maker died before it had unlinked them.
+
+    Args:
+        folder: Where to look.
+    """
     for path in abandoned(folder, _PREFIX, _SUFFIX):
         remove(path)

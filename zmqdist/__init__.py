@@ -40,8 +40,8 @@ _NAMES_BY_MODULE = {
     ),
     "api.shared_arrays": "share shared_empty",
     "launcher.functions": "launch spawn",
-    "rpc.first_spelling": "get_worker_id init_model_parallel join_rpc sync_rpc",
-    "rpc.options": "RpcBackend",
+    "rpc.legacy": "get_worker_id init_model_parallel join_rpc sync_rpc",
+    "rpc.core.options": "RpcBackend",
     "rpc.api": "init_rpc remote",
 }
 _SUBMODULES = ("autograd", "collective_utils", "elastic", "optim", "rpc", "testing")

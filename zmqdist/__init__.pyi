@@ -66,11 +66,11 @@ from zmqdist.process_group.group import ProcessGroupGloo as ProcessGroupGloo
 from zmqdist.process_group.work import Work as Work
 from zmqdist.rpc.api import init_rpc as init_rpc
 from zmqdist.rpc.api import remote as remote
-from zmqdist.rpc.first_spelling import get_worker_id as get_worker_id
-from zmqdist.rpc.first_spelling import init_model_parallel as init_model_parallel
-from zmqdist.rpc.first_spelling import join_rpc as join_rpc
-from zmqdist.rpc.first_spelling import sync_rpc as sync_rpc
-from zmqdist.rpc.options import RpcBackend as RpcBackend
+from zmqdist.rpc.core.options import RpcBackend as RpcBackend
+from zmqdist.rpc.legacy import get_worker_id as get_worker_id
+from zmqdist.rpc.legacy import init_model_parallel as init_model_parallel
+from zmqdist.rpc.legacy import join_rpc as join_rpc
+from zmqdist.rpc.legacy import sync_rpc as sync_rpc
 from zmqdist.store.base import Store as Store
 from zmqdist.store.client import TCPStore as TCPStore
 from zmqdist.store.client import ZmqStore as ZmqStore

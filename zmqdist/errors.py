@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class DistError(RuntimeError):
-    """The base of every error here. Wrong arguments raise `ValueError` or `TypeError` instead."""
+    """The base of all zmqdist's errors. A wrong argument raises `ValueError` or `TypeError`."""
 
 
 class DistStoreError(DistError):
@@ -12,7 +12,7 @@ class DistStoreError(DistError):
 
 
 class QueueEmptyError(DistStoreError):
-    """`queue_pop(block=False)` found nothing."""
+    """A store's `queue_pop(block=False)` found its queue empty."""
 
 
 class DistNetworkError(DistError):
@@ -28,7 +28,12 @@ class MismatchError(DistBackendError):
 
 
 class RanksError(DistBackendError):
-    """An error that some ranks caused; `ranks` lists their global ranks in order."""
+    """The base of the errors that some ranks caused.
+
+    Args:
+        message: What happened.
+        ranks: The global ranks at fault.
+    """
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -36,15 +41,30 @@ class RanksError(DistBackendError):
 
 
 class PeerFailedError(RanksError):
-    """A rank that this call needs has died or left. `ranks` holds the first cause only."""
+    """A rank that this call needs has died or left. The group cannot be used any more.
+
+    Attributes:
+        ranks: The global ranks that were the first cause, in order. A rank that left only because
+            of that same failure is not among them.
+    """
 
 
 class DistTimeoutError(RanksError):
-    """The ranks in `ranks` were alive, but did not arrive in time."""
+    """Some ranks were alive, but did not do their part in time.
+
+    Attributes:
+        ranks: The global ranks that were late, in order.
+    """
 
 
 class ProcessFailedError(DistError):
-    """A launched rank failed. A negative `exitcode` is the signal that ended it."""
+    """A rank that `launch` or `spawn` started has raised or died.
+
+    Args:
+        message: What happened, with the rank's traceback if it has one.
+        rank: The rank that failed first. It is kept as an attribute.
+        exitcode: Its exit code, or minus the signal that ended it. It is kept as an attribute.
+    """
 
     def __init__(self, message: str, rank: int = -1, exitcode: int = 1) -> None:
         super().__init__(message)

@@ -7,20 +7,34 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from zmqdist import autograd, rpc
-from zmqdist.rpc import current
+from zmqdist.rpc.agent.agent import current_agent
 
 __all__ = ["DistributedOptimizer"]
 
 
 class DistributedOptimizer:
-    """Makes one `optimizer_class` on each worker that owns some of the parameters::
+    """An optimizer for parameters that live on several workers.
 
-        optimizer = DistributedOptimizer(torch.optim.SGD, parameter_rrefs, lr=0.1)
-        with autograd.context() as context_id:
-            autograd.backward(context_id, [loss()])
-            optimizer.step(context_id)
+    It makes one ordinary optimizer on each worker that owns some of them. On each worker, one step
+    runs at a time.
 
-    On each worker, one step runs at a time.
+    Args:
+        optimizer_class: A torch optimizer, such as `torch.optim.SGD`.
+        params_rref: An `RRef` to each parameter.
+        *args: Further arguments for `optimizer_class`.
+        **kwargs: Its keyword arguments, such as `lr`.
+
+    Raises:
+        ValueError: There are no parameters.
+
+    Example:
+        >>> weight = rpc.remote("worker1", torch.ones, (2,), {"requires_grad": True})
+        >>> optimizer = dist.optim.DistributedOptimizer(torch.optim.SGD, [weight], lr=0.5)
+        >>> with autograd.context() as context_id:
+        ...     autograd.backward(context_id, [weight.to_here().sum()])
+        ...     optimizer.step(context_id)
+        >>> weight.to_here().tolist()
+        [0.5, 0.5]
     """
 
     def __init__(
@@ -43,7 +57,14 @@ class DistributedOptimizer:
         )
 
     def step(self, context_id: int) -> None:
-        """Update every parameter with its gradient in that context, and wait until all are done."""
+        """Update every parameter with its gradient, and wait until all the workers are done.
+
+        Args:
+            context_id: The autograd context that holds the gradients.
+
+        Raises:
+            RuntimeError: The context has been left.
+        """
         autograd.get_gradients(context_id)  # raises unless the context is open
         rpc.wait_all(
             rpc.rpc_async(each.owner(), _step, (each, context_id)) for each in self._optimizers
@@ -57,11 +78,11 @@ def _make(
 
 
 def _step(rref: rpc.RRef[Any], context_id: int) -> None:
-    agent, optimizer = current.require(), rref.local_value()
+    agent, optimizer = current_agent.require(), rref.local_value()
     part = agent.scopes.get(context_id)  # there is none if the forward pass did not come here
     gradients = part.gradients if part else {}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    with agent.stepping:
+    with agent.optimizer_lock:
         before = [parameter.grad for parameter in parameters]
         try:
             for parameter in parameters:

@@ -44,7 +44,7 @@ def assert_receives(expected, src, tag=0, group=None):
 def interrupt(call, *arguments, group=None):
     """Make the call, and press Ctrl-C once it is waiting."""
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    communicator = (group or dist.group.WORLD)._communicator
+    communicator = (group or dist.group.WORLD)._member.communicator
 
     def interrupt_once(awaited, waited):  # in place of the check between two sleeps
         del communicator.check

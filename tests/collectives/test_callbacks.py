@@ -107,7 +107,7 @@ def a_callback_that_waits_for_itself_times_out(rank, size):
         return
 
     def wait_for_itself(_):
-        group._communicator.detector.seconds = 0.1
+        group._member.communicator.detector.seconds = 0.1
         future.wait()
 
     future = _after_receive(0, wait_for_itself, group)
@@ -143,7 +143,7 @@ def test_a_callback_that_never_returns_times_out_the_calls_behind_it(stuck):
         dist.barrier()
         if rank == 0:
             inside.wait()
-            group._communicator.detector.seconds = 0.3
+            group._member.communicator.detector.seconds = 0.3
         else:
             start().wait()
         dist.barrier()

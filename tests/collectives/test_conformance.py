@@ -31,7 +31,7 @@ SETTINGS = [pytest.param(None, id="defaults"), *TRANSPORTS]
 
 def edges():
     """The sizes of a piece, in bytes, at which this group changes its method."""
-    sizes, ranks = dist.group.WORLD._communicator.sizes, dist.get_world_size()
+    sizes, ranks = dist.group.WORLD._member.communicator.sizes, dist.get_world_size()
     if sizes.zmq_below:
         return {ZMQ_CHUNK}
     lanes = {size // max(1, ranks - 1) // 32 * 32 for size in (sizes.mailbox, sizes.slot)}
@@ -49,7 +49,7 @@ def sizes_around_every_edge():
         for operation, step in itertools.product(OPERATIONS, (-1, 0, 1)):
             if edge < 2**17 or step >= 0:  # the comparisons are the same; large arrays take time
                 Case(operation, (edge // 4 + step,), root=turn + step, seed=turn).check()
-    sizes = dist.group.WORLD._communicator.sizes
+    sizes = dist.group.WORLD._member.communicator.sizes
     if not sizes.zmq_below and sizes.stream_from < 2**25:
         Case("all_gather_single", (sizes.stream_from // 4 // dist.get_world_size() + 1,)).check()
 

@@ -86,12 +86,14 @@ def options_reach_a_subgroup(rank, size):
     dist.all_reduce(np.zeros(4), group=group)
     assert dist.transport_stats(group)["zmq"] == {"calls": 1, "bytes": 32}
     assert dist.get_backend(group) == "gloo"
-    assert group._communicator.detector.seconds == 21
+    assert group._member.communicator.detector.seconds == 21
     assert (
-        dist.new_group(None, timedelta(seconds=22), None, options)._communicator.detector.seconds
+        dist.new_group(
+            None, timedelta(seconds=22), None, options
+        )._member.communicator.detector.seconds
         == 22
     )
-    assert dist.new_group()._communicator.detector.seconds == 30
+    assert dist.new_group()._member.communicator.detector.seconds == 30
 
 
 def the_default_store_is_common_to_all_ranks(rank, size):
@@ -140,7 +142,7 @@ def destroying_ends_a_receive_on_another_thread(rank, size):
     group = dist.new_group([rank])
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(dist.recv, np.zeros(1), group=group)
-        eventually(group._engine.messages)
+        eventually(group._member.engine.messages)
         dist.destroy_process_group(group)
         with pytest.raises(dist.DistBackendError, match="has been destroyed"):
             waiting.result()

@@ -135,7 +135,7 @@ def calls_that_differ_are_refused(rank, size):
 
 
 def pickles_around_the_size_of_a_mailbox_arrive(rank, size):
-    mailbox = dist.group.WORLD._communicator.sizes.mailbox
+    mailbox = dist.group.WORLD._member.communicator.sizes.mailbox
     for length in range(mailbox - 22, mailbox - 3):
         assert dist.broadcast_value(noise(length).tobytes()) == noise(length).tobytes()
 

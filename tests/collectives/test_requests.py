@@ -36,7 +36,7 @@ def alarms(handler, seconds, repeat=False):
 
 def impatient_group(seconds):
     group = dist.new_group()
-    group._communicator.detector.seconds = seconds  # forming it may take longer than this
+    group._member.communicator.detector.seconds = seconds  # forming it may take longer than this
     return group
 
 
@@ -44,7 +44,9 @@ def test_an_interrupted_call_that_was_queued_never_touches_its_array():
     def check(rank, size):
         group, first, second = dist.new_group(), np.ones(3), np.ones(3)
         if rank == 0:
-            group._communicator.start_thread = lambda: None  # or that might get the interrupt
+            group._member.communicator.start_thread = lambda: (
+                None
+            )  # or that might get the interrupt
             dist.all_reduce(first, group=group, async_op=True)
             interrupt(dist.all_reduce, second, group=group)
             second[:] = 100
@@ -224,7 +226,7 @@ def test_a_receive_that_fails_names_the_tags_that_are_waiting(transport):
             dist.destroy_process_group(leaving)
         dist.barrier()
         if rank == 1:
-            late._communicator.detector.seconds = 0.2
+            late._member.communicator.detector.seconds = 0.2
             with pytest.raises(dist.DistTimeoutError, match=f"recv with tag 2 .*{hint}"):
                 dist.recv(np.ones(1), 0, late, tag=2)
             with pytest.raises(dist.PeerFailedError, match=hint):
@@ -280,7 +282,10 @@ def test_a_receive_posted_during_a_check_gets_what_a_departed_rank_sent():
         if dist.get_rank() == 1:
             dist.send(np.array([7]), 0)
             return
-        engine, detector = dist.group.WORLD._engine, dist.group.WORLD._communicator.detector
+        engine, detector = (
+            dist.group.WORLD._member.engine,
+            dist.group.WORLD._member.communicator.detector,
+        )
         eventually(detector.gone)
         array, works = np.array([0]), []
 
@@ -289,7 +294,7 @@ def test_a_receive_posted_during_a_check_gets_what_a_departed_rank_sent():
             works.append(engine.irecv(array, 1, None, 0))
             return 1.0
 
-        dist.group.WORLD._communicator.start_thread = lambda: None
+        dist.group.WORLD._member.communicator.start_thread = lambda: None
         detector._check_collectives = post_after_the_poll
         detector.check(None, 0)
         assert works[0].wait()
@@ -302,9 +307,9 @@ def test_an_interrupt_while_a_group_closes_still_tells_the_others():
     def check(rank, size):
         group = dist.new_group()
         if rank == 0:
-            group._communicator.start_thread = lambda: None
+            group._member.communicator.start_thread = lambda: None
             dist.barrier(group, async_op=True)
-            interrupt(lambda group: group._closer(), group=group)
+            interrupt(lambda group: group._member.close(), group=group)
         dist.barrier()
         if rank == 1:
             with pytest.raises(dist.PeerFailedError, match="rank 0"):

@@ -18,7 +18,7 @@ from zmqdist.transports.tuning import ZMQ_CHUNK
 
 
 def sizes_around_every_edge_arrive_whole(rank, size):
-    table = dist.group.WORLD._communicator.sizes
+    table = dist.group.WORLD._member.communicator.sizes
     edges = {
         64,
         table.eager_limit,

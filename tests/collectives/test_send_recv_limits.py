@@ -29,7 +29,7 @@ def _send_and_exit():
         dist.isend(noise(3_000_000), 0)
         dist.destroy_process_group()
     else:
-        eventually(lambda: 1 in dist.group.WORLD._communicator.detector.gone())
+        eventually(lambda: 1 in dist.group.WORLD._member.communicator.detector.gone())
         for tag, length in reversed(list(enumerate(lengths))):
             assert_receives(noise(length, tag), 1, tag)
         assert_receives(noise(3_000_000), 2)
@@ -47,7 +47,7 @@ def _leave_a_payload_in_zeromq():
         dist.send(noise(100), 0)
         dist.destroy_process_group()
         return
-    zmq, until = dist.group.WORLD._communicator._zmq, time.monotonic() + 0.4
+    zmq, until = dist.group.WORLD._member.communicator._zmq, time.monotonic() + 0.4
     take = zmq._take
     zmq._take = lambda label: take(label) if time.monotonic() > until else None
     assert_receives(noise(100), 1)
@@ -70,7 +70,7 @@ def calls_interrupted_half_way_let_go_of_their_arrays(rank, size):
     side, array = dist.new_group(), noise(5_000_000)
     if rank == 0:
         # With no background thread, the rest moves only once this rank waits on the group again.
-        dist.group.WORLD._communicator.start_thread = lambda: None
+        dist.group.WORLD._member.communicator.start_thread = lambda: None
         interrupt(dist.send, array, 1)
         array[:] = 0
         dist.barrier(side)
@@ -146,7 +146,9 @@ def a_timeout_ignores_other_traffic_and_yields_to_an_explicit_one(rank, size):
     groups = [dist.new_group(timeout=30) for _ in range(3)]
     array = np.zeros(1)
     for group in groups:
-        group._communicator.detector.seconds = 0.2  # forming a group may take longer than this
+        group._member.communicator.detector.seconds = (
+            0.2  # forming a group may take longer than this
+        )
     if rank == 0:
         assert dist.irecv(array, 1, groups[0]).wait(30)
         with pytest.raises(dist.DistTimeoutError, match="rank 1 did not arrive"):

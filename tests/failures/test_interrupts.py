@@ -76,7 +76,7 @@ def test_nothing_of_an_interrupted_group_call_reaches_a_later_one():
                         group_calls(group, 1)[name], interrupt, None if dist.get_rank() else at
                     )
                 with contextlib.suppress(dist.PeerFailedError):
-                    group._closer()
+                    group._member.close()
                 for numbers, array in dist.all_gather_values([range(at + 1), np.full(900, 2)]):
                     assert (numbers, array.tolist()) == (range(at + 1), [2] * 900), (name, at)
 

@@ -29,7 +29,7 @@ def soak(calls):
     options._first_round = 2**32 - calls // 2
     dist.destroy_process_group()
     dist.init_process_group(pg_options=options)
-    dist.group.WORLD._communicator.detector.pause = LOOK_SECONDS
+    dist.group.WORLD._member.communicator.detector.pause = LOOK_SECONDS
 
     rank, size = dist.get_rank(), dist.get_world_size()
     total = size * (size + 1) // 2

@@ -28,7 +28,7 @@ class TestLateRanks(FailureCase):
     def impatient_group(self, transport=None, seconds=0.5):
         """Forming it may take longer on a busy machine, so the timeout is set afterwards."""
         group = self.subgroup(None, transport)
-        group._communicator.detector.seconds = seconds
+        group._member.communicator.detector.seconds = seconds
         return group
 
     def test_both_waiters_name_exactly_the_two_ranks_that_never_arrive(self):
@@ -147,7 +147,7 @@ class TestIdleRanks(FailureCase):
     def test_ranks_on_one_core_sleep_between_messages_and_wake_for_each(self):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         self.join()
-        detector = dist.group.WORLD._communicator.detector
+        detector = dist.group.WORLD._member.communicator.detector
         detector.pause = 20  # so that a lost wake-up is not hidden by the next look at the peers
         array, start = np.zeros(1, int), time.monotonic()
         with self.uses_at_most(0.25):  # a rank that spins would have at least this share

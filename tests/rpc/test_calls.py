@@ -11,7 +11,7 @@ import pytest
 import zmqdist as dist
 from tests.rpc.workers import eventually, leftovers, on_workers
 from zmqdist import rpc
-from zmqdist.rpc import current
+from zmqdist.rpc.agent.agent import current_agent
 
 
 def name():
@@ -182,7 +182,7 @@ def test_timeouts_are_per_call_and_late_replies_leave_nothing():
             assert raised.value.ranks == [1]
         del raised
         hasty = rpc.remote(1, slow, timeout=0.05)
-        eventually(hasty._creation.done)
+        eventually(hasty._reference.creation.done)
         with pytest.raises(dist.DistTimeoutError):
             hasty.to_here()
         del hasty
@@ -249,12 +249,12 @@ def test_20000_calls_resolve_exactly_once_though_either_side_stalls():
         resolved, callee = [], rpc.rpc_sync(1, os.getpid)
         os.kill(callee, signal.SIGSTOP)
         threading.Timer(1, os.kill, (callee, signal.SIGCONT)).start()
-        listen = current.agent.crew._listen
-        current.agent.crew._listen = lambda *_: time.sleep(0.01)
+        listen = current_agent.value.pool._listen
+        current_agent.value.pool._listen = lambda *_: time.sleep(0.01)
         futures = [rpc.rpc_async(1, operator.neg, (n,)) for n in range(20_000)]
         assert not any(future.done() for future in futures[10:])
         chained = [future.then(lambda done: resolved.append(done.value())) for future in futures]
-        current.agent.crew._listen = listen
+        current_agent.value.pool._listen = listen
         rpc.wait_all(chained)
         assert sorted(resolved) == list(range(-19_999, 1))
 

@@ -10,7 +10,8 @@ from tests.failures.sandbox import sandbox
 from tests.rpc.workers import eventually, on_workers
 from zmqdist import rpc
 from zmqdist.host import folder
-from zmqdist.rpc.crew import MOST_NESTED
+from zmqdist.rpc.agent.agent import current_agent
+from zmqdist.rpc.core.thread_pool import MOST_NESTED
 
 
 def fail(kind):
@@ -90,11 +91,11 @@ def test_deep_nesting_takes_few_descriptors_and_is_refused_past_the_limit():
 def test_a_removed_socket_folder_is_named_as_the_cause(tmp_path, monkeypatch):
     def worker(rank):
         rpc.init_rpc(f"worker{rank}")
-        agent = rpc.current.agent
+        agent = current_agent.value
         if rank == 0:
             eventually(lambda: (tmp_path / "ready").exists())
             shutil.rmtree(folder.path())
-            eventually(lambda: agent.roster.peers[1].gone)
+            eventually(lambda: agent.workers.peers[1].gone)
             with pytest.raises(dist.PeerFailedError, match="has been removed while in use"):
                 rpc.rpc_sync(1, abs, (1,))
             (tmp_path / "done").touch()

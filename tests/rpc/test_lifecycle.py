@@ -13,6 +13,7 @@ import zmqdist as dist
 from tests.jobs import on_ranks
 from tests.rpc.workers import eventually, on_workers
 from zmqdist import rpc
+from zmqdist.rpc.agent.agent import current_agent
 
 
 def test_a_world_of_one_needs_no_address_and_can_start_again():
@@ -122,6 +123,7 @@ def test_functions_in_main_use_the_callees_globals_and_classes(tmp_path):
     script = """
 import dataclasses, os
 from zmqdist import rpc
+from zmqdist.rpc.agent.agent import current_agent
 rank, seen = int(os.environ["RANK"]), []
 
 @dataclasses.dataclass
@@ -151,6 +153,7 @@ def test_a_death_fails_pending_calls_frees_its_references_and_lets_shutdown_retu
     script = """
 import os, time, numpy, pytest, zmqdist
 from zmqdist import rpc
+from zmqdist.rpc.agent.agent import current_agent
 from tests.rpc.workers import die, leftovers
 rank, kept = int(os.environ["RANK"]), []
 
@@ -184,6 +187,7 @@ def test_a_script_may_end_without_shutdown_and_with_calls_in_flight(tmp_path):
     script = """
 import os, time, numpy
 from zmqdist import rpc
+from zmqdist.rpc.agent.agent import current_agent
 rpc.init_rpc("w" + os.environ["RANK"])
 for to in (0, 1):
     rpc.rpc_async(to, time.sleep, (50,))
@@ -230,7 +234,7 @@ def test_large_arrays_go_in_frames_when_shared_memory_is_short():
         array = np.arange(2**21)
         answer = rpc.rpc_sync(1 - dist.get_rank(), np.negative, (array,))
         np.testing.assert_array_equal(answer, -array)
-        assert answer.flags.writeable and rpc.current.agent.census()["loans"] == 0
+        assert answer.flags.writeable and current_agent.value.outstanding()["loans"] == 0
         rpc.shutdown()
 
     on_ranks(2, worker)

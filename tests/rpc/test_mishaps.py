@@ -17,8 +17,11 @@ import zmqdist as dist
 from tests.failures.sandbox import can_mount, sandbox, with_own_shm
 from tests.rpc.workers import eventually, leftovers, on_mortal_workers, on_workers, vanish
 from zmqdist import rpc
-from zmqdist.rpc import current, forks, quiet
-from zmqdist.wire import reactor
+from zmqdist.rpc.agent.agent import current_agent
+from zmqdist.rpc.agent.messages import decode_header
+from zmqdist.rpc.core.termination import TerminationDetector
+from zmqdist.rpc.rref import context
+from zmqdist.wire import channels
 
 shelf, held_back = [], []
 
@@ -26,8 +29,8 @@ shelf, held_back = [], []
 @pytest.fixture
 def solo():
     rpc.init_rpc("solo", rank=0, world_size=1)
-    yield current.agent
-    if current.agent:
+    yield current_agent.value
+    if current_agent.value:
         rpc.shutdown(graceful=False)
 
 
@@ -40,14 +43,15 @@ def read_the_shelf():
 
 
 def doubt_sooner():
-    forks._IN_FLIGHT_SECONDS = 0.1
+    context._IN_FLIGHT_SECONDS = 0.1
 
 
 def pass_on_and_vanish(rref, really):
     if really:
         rpc.rpc_sync(3, shelve, (rref,))
     else:  # the owner has listed the new reference, but it is never sent
-        rpc.wait_all(current.agent.forks.export([rref], current.agent.roster.peers[3], True)[1])
+        agent = current_agent.value
+        rpc.wait_all(agent.rrefs.fork([rref._reference], agent.workers.peers[3], True)[1])
     vanish()
 
 
@@ -57,7 +61,7 @@ def test_an_rref_outlives_the_worker_that_passed_it_on_but_not_one_that_only_mea
         for worker, really in ((1, True), (2, False)):
             with pytest.raises(dist.PeerFailedError):
                 rpc.rpc_sync(worker, pass_on_and_vanish, (rpc.RRef([worker]), really))
-        eventually(lambda: gc.collect() >= 0 and current.agent.census()["owned"] == 1)
+        eventually(lambda: gc.collect() >= 0 and current_agent.value.outstanding()["owned"] == 1)
         time.sleep(0.3)
         assert rpc.rpc_sync(3, read_the_shelf) == [1]
         assert not leftovers([0, 3])
@@ -66,21 +70,20 @@ def test_an_rref_outlives_the_worker_that_passed_it_on_but_not_one_that_only_mea
 
 
 def hold_back_requests_with_rrefs_from(rank):
-    port = current.agent.reactor._inbound
-    handle = port.handler
+    handle = current_agent.value.on_request
 
-    def sort(envelope, body):
-        head = rpc.messages.decode_head(body[0])
-        if head.sender == rank and head.tickets:
-            held_back.append(lambda: handle(envelope, body))
+    def sort(message):
+        header = decode_header(message.body[0])
+        if header.sender == rank and header.forks:
+            held_back.append(lambda: handle(message))
         else:
-            handle(envelope, body)
+            handle(message)
 
-    port.handler = sort
+    current_agent.value.on_request = sort
 
 
 def deliver_once_freed():
-    eventually(lambda: held_back and not current.agent.census()["owned"])
+    eventually(lambda: held_back and not current_agent.value.outstanding()["owned"])
     held_back.pop()()
 
 
@@ -106,7 +109,7 @@ def test_a_failed_call_keeps_none_of_its_arguments():
     def check():
         with pytest.raises(dist.PeerFailedError):
             rpc.rpc_sync(1, vanish)
-        eventually(lambda: current.agent.roster.peers[1].gone)
+        eventually(lambda: current_agent.value.workers.peers[1].gone)
         never_made = rpc.remote(0, int, ("x",))
         gc.disable()
         argument = np.arange(2**18)
@@ -116,17 +119,17 @@ def test_a_failed_call_keeps_none_of_its_arguments():
         gc.enable()
         with pytest.raises(ValueError, match="invalid literal"):
             never_made.rpc_sync().method(np.arange(2**18))
-        eventually(lambda: gc.collect() >= 0 and not current.agent.census()["loans"], 5)
+        eventually(lambda: gc.collect() >= 0 and not current_agent.value.outstanding()["loans"], 5)
 
     on_mortal_workers(2, check)
 
 
 def test_shutdown_fails_futures_whose_replies_it_had_not_got_round_to(solo):
-    add, waiting = solo.crew.add, []
-    solo.crew.add = lambda job, depth=-1: add(job, depth) if depth >= 0 else waiting.append(job)
+    add, waiting = solo.pool.add, []
+    solo.pool.add = lambda job, depth=-1: add(job, depth) if depth >= 0 else waiting.append(job)
     first, second = (rpc.rpc_async(0, abs, (n,)) for n in (1, 2))
     chained = first.then(lambda _: second._await(5))
-    eventually(lambda: solo.crew.finished == 2)
+    eventually(lambda: solo.pool.finished == 2)
     time.sleep(0.1)
     rpc.shutdown(graceful=False)
     assert chained.value() is True
@@ -141,7 +144,7 @@ def test_a_handler_may_stop_its_worker_but_a_graceful_stop_is_refused_and_change
     assert rpc.rpc_sync(0, abs, (-1,)) == 1
     with pytest.raises(RuntimeError, match=r"shut ?down"):
         rpc.rpc_async(0, rpc.shutdown, (False,)).wait()
-    eventually(lambda: current.agent is None)
+    eventually(lambda: current_agent.value is None)
 
 
 @pytest.mark.parametrize("frames_sent", range(5))
@@ -149,11 +152,11 @@ def test_ctrl_c_between_the_frames_of_a_call_spoils_no_other(solo, monkeypatch, 
     def torn(socket, frames, flags):
         monkeypatch.undo()
         for number, frame in enumerate(frames[:frames_sent], 1):
-            socket.send(frame, 0 if number == len(frames) else reactor.zmq.SNDMORE)
+            socket.send(frame, 0 if number == len(frames) else channels.zmq.SNDMORE)
         raise KeyboardInterrupt
 
     shelf.clear()
-    monkeypatch.setattr(reactor, "send_frames", torn)
+    monkeypatch.setattr(channels, "send_frames", torn)
     with pytest.raises(KeyboardInterrupt):
         rpc.rpc_async(0, shelve, (np.arange(1000),))  # four frames
     assert rpc.rpc_async(0, abs, (-2,), timeout=5).wait() == 2
@@ -185,15 +188,15 @@ def wait_for_the_main_thread():
     return went_on.wait(10)
 
 
-def survey_slowly():
-    survey = quiet.Quiet._survey
-    quiet.Quiet._survey = lambda *arguments: time.sleep(0.3) or survey(*arguments)
+def poll_slowly():
+    poll = TerminationDetector._poll
+    TerminationDetector._poll = lambda *arguments: time.sleep(0.3) or poll(*arguments)
 
 
 def sync_and_go_on():
     rpc.init_rpc(f"worker{dist.get_rank()}")
     if dist.get_rank() == 0:
-        survey_slowly()
+        poll_slowly()
     dist.sync_rpc()
     went_on.set()
     assert rpc.rpc_sync(0, wait_for_the_main_thread)
@@ -230,6 +233,7 @@ def test_arrays_pass_through_a_dev_shm_that_is_small_and_then_full(tmp_path, mon
     script = """
         import contextlib
         from zmqdist import rpc
+        from zmqdist.rpc.agent.agent import current_agent
 
         def negate_all():
             arrays = [np.arange(count) for count in (2**15, 2**17, 2**21) * 4]
@@ -241,7 +245,7 @@ def test_arrays_pass_through_a_dev_shm_that_is_small_and_then_full(tmp_path, mon
         rpc.init_rpc(f"worker{RANK}")
         if RANK == 0:
             kept = negate_all()
-            assert rpc.current.agent.roster.peers[1].borrower._leases
+            assert current_agent.value.workers.peers[1].borrower._leases
             with open("/dev/shm/filler", "wb", buffering=0) as file, contextlib.suppress(OSError):
                 while True:
                     file.write(bytes(4096))

@@ -10,7 +10,7 @@ import warnings
 
 import zmqdist as dist
 from zmqdist import rpc
-from zmqdist.rpc import current
+from zmqdist.rpc.agent.agent import current_agent
 
 
 def on_workers(size, function, *args, threads=16, seconds=100):
@@ -39,15 +39,17 @@ def eventually(condition, seconds=20):
         time.sleep(0.01)
 
 
-def census():
+def outstanding():
     gc.collect()
-    return {what: count for what, count in current.agent.census().items() if count}
+    return {what: count for what, count in current_agent.value.outstanding().items() if count}
 
 
 def leftovers(ranks):
     """What the workers still keep, after a moment for the last messages."""
     for _ in range(100):
-        found = {r: kept for r in ranks if (kept := rpc.rpc_sync(r, census) if r else census())}
+        found = {
+            r: kept for r in ranks if (kept := rpc.rpc_sync(r, outstanding) if r else outstanding())
+        }
         if not found:
             break
         time.sleep(0.03)
@@ -56,12 +58,11 @@ def leftovers(ranks):
 
 def delay_requests(seed):
     """From now on this worker reads each request after a random pause, so in any order."""
-    agent, chance = current.agent, random.Random(seed)
-    port = agent.reactor._inbound
-    handle = port.handler
+    agent, chance = current_agent.value, random.Random(seed)
+    handle = agent.on_request
 
-    def deliver(envelope, body):
-        handle(envelope, body)
+    def deliver(message):
+        handle(message)
         agent.reactor.wake()
 
     def later(*message):
@@ -69,7 +70,7 @@ def delay_requests(seed):
         timer.daemon = True
         timer.start()
 
-    port.handler = later
+    agent.on_request = later
 
 
 def die():

@@ -15,12 +15,12 @@ GRID = np.arange(12_000).reshape(100, 120)
 
 
 def travel(value, same_program=False):
-    stream, buffers = Packer(same_program).pack(value)
+    stream, buffers = Packer().pack(value, same_program)
     return unpack(stream, [np.array(buffer) for buffer in buffers])
 
 
 def packed_bytes(value):
-    stream, buffers = Packer(False).pack(value)
+    stream, buffers = Packer().pack(value, False)
     return len(stream), sum(map(len, buffers))
 
 
@@ -43,7 +43,7 @@ def test_any_array_comes_back_equal_aligned_and_writable(array, view, repeats):
 
 @pytest.mark.parametrize("array", [GRID, GRID.T, GRID[10:30]])
 def test_a_large_contiguous_array_is_never_copied(array):
-    stream, (buffer,) = Packer(False).pack({"nested": [array]})
+    stream, (buffer,) = Packer().pack({"nested": [array]}, False)
     assert len(stream) < 300 and np.shares_memory(buffer, array)
     received = np.array(buffer)
     result = unpack(stream, [received])["nested"][0]
@@ -69,8 +69,8 @@ def test_object_arrays_and_subclasses_keep_their_nature():
 def test_a_class_of_the_main_script_travels_by_name_only_within_one_program(monkeypatch):
     point = type("Point", (), {"__module__": "__main__", "marker": "in the body"})
     monkeypatch.setattr(sys.modules["__main__"], "Point", point, raising=False)
-    assert b"in the body" not in Packer(True).pack(point())[0]
-    assert b"in the body" in Packer(False).pack(point())[0]
+    assert b"in the body" not in Packer().pack(point(), True)[0]
+    assert b"in the body" in Packer().pack(point(), False)[0]
     assert type(travel(point(), same_program=True)) is point
 
 
@@ -106,9 +106,9 @@ def test_a_model_keeps_its_tied_weights():
 
 
 def test_a_packer_keeps_nothing_of_a_large_object():
-    packer = Packer(same_program=True)
+    packer = Packer()
     fresh = sys.getsizeof(packer)
-    packer.pack([str(n) for n in range(50_000)])
+    packer.pack([str(n) for n in range(50_000)], True)
     assert sys.getsizeof(packer) < fresh + 10_000
 
 
@@ -127,7 +127,7 @@ def test_a_kept_exception_does_not_crash_the_garbage_collector():
 
 
 def test_a_function_from_another_python_is_refused(monkeypatch):
-    stream, _ = Packer(False).pack(lambda: 1)
+    stream, _ = Packer().pack(lambda: 1, False)
     monkeypatch.setattr(sys.implementation, "cache_tag", "cpython-39")
     with pytest.raises(pickle.UnpicklingError, match="cannot run on cpython-39"):
         unpack(stream)
@@ -157,7 +157,7 @@ def test_a_tensor_behaves_as_one_from_pickle(side):
 
 def test_a_large_tensor_uses_the_memory_that_it_arrived_in_and_lets_go_of_it():
     torch = pytest.importorskip("torch")
-    stream, (buffer,) = Packer(False).pack(torch.ones(2**16))
+    stream, (buffer,) = Packer().pack(torch.ones(2**16), False)
     memory = np.array(buffer)
     tensor, address, watcher = unpack(stream, [memory]), memory.ctypes.data, weakref.ref(memory)
     del memory

@@ -30,7 +30,7 @@ def test_by_default_small_payloads_take_the_mailbox_and_large_ones_the_segment()
         assert dist.transport_stats() == {
             name: {"calls": 0, "bytes": 0} for name in ("zmq", "mailbox", "segment")
         }
-        mailbox = dist.group.WORLD._communicator.sizes.mailbox
+        mailbox = dist.group.WORLD._member.communicator.sizes.mailbox
         for operation in OPERATIONS:
             shared_by_two_peers = "scatter" in operation or "to_all" in operation
             limit = mailbox // 2 if shared_by_two_peers else mailbox

@@ -8,7 +8,7 @@ import pytest
 
 from zmqdist import DistNetworkError
 from zmqdist.wire import endpoint
-from zmqdist.wire.router import Router
+from zmqdist.wire.channels import Router
 
 
 @pytest.mark.parametrize(

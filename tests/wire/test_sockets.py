@@ -6,14 +6,13 @@ import pytest
 import zmq
 
 from tests.store.processes import eventually
-from zmqdist.wire.dealer import Dealer
+from zmqdist.wire.channels import Dealer, Delivery, Router
 from zmqdist.wire.req_client import DisconnectedError, ReqClient
-from zmqdist.wire.router import Delivery, Router
 
 
 @pytest.fixture
 def router(folder):
-    with contextlib.closing(Router(f"ipc://{folder}/socket", backlog=4)) as router:
+    with contextlib.closing(Router(f"ipc://{folder}/socket", send_backlog=4)) as router:
         yield router
 
 
@@ -30,7 +29,7 @@ def ask(client, *frames, check=lambda: None):
 def test_replies_find_their_requests_in_any_order(router, client, background):
     asked = [background(ask, client, b"%d" % n, b"", b"end") for n in range(8)]
     for message in reversed([router.receive(20) for _ in asked]):
-        assert router.reply(message.envelope, message.body[::-1]) is Delivery.SENT
+        assert router.send(message.envelope, message.body[::-1]) is Delivery.SENT
     assert [each.result() for each in asked] == [[b"end", b"", b"%d" % n] for n in range(8)]
     assert router.receive(0) is None
 
@@ -46,7 +45,7 @@ def test_the_reply_to_an_abandoned_request_reaches_no_later_one(router, client, 
         ask(client, b"first", check=give_up)
     second = background(ask, client, b"second")
     for message in (received.result(), router.receive(20)):
-        router.reply(message.envelope, message.body)
+        router.send(message.envelope, message.body)
     assert second.result() == [b"second"]
 
 
@@ -54,7 +53,7 @@ def test_a_last_reply_arrives_and_then_every_request_fails(folder, client, backg
     first = background(ask, client, b"last words")  # before there is a server
     with contextlib.closing(Router(client.endpoint)) as router:
         message = router.receive(20)
-        router.reply(message.envelope, message.body)
+        router.send(message.envelope, message.body)
     assert first.result() == [b"last words"]
     for _ in ("on the socket that was connected", "on a new one"):
         with pytest.raises(DisconnectedError):
@@ -65,7 +64,7 @@ def test_a_last_reply_arrives_and_then_every_request_fails(folder, client, backg
 def test_a_buffer_may_be_reused_as_soon_as_it_is_sent(router, size):
     dealer, buffer = Dealer(router.endpoint, router.context), bytearray(b"abcde" * (size // 5))
     try:
-        dealer.send(b"label", [buffer])
+        dealer.send([b"label", b""], [buffer])
         buffer[:] = bytes(size)
         message = router.receive(20)
     finally:
@@ -80,9 +79,9 @@ def test_a_reply_that_cannot_be_delivered_is_reported(router):
         deaf.connect(router.endpoint)
         deaf.send_multipart([b"", b"request"])
         envelope = router.receive(20).envelope
-        deliveries = {router.reply(envelope, [bytes(2**20)]) for _ in range(50)}
+        deliveries = {router.send(envelope, [bytes(2**20)]) for _ in range(50)}
         assert deliveries == {Delivery.SENT, Delivery.FULL}
-    eventually(lambda: not router.receive(0) and router.reply(envelope, [b""]) is Delivery.GONE)
+    eventually(lambda: not router.receive(0) and router.send(envelope, [b""]) is Delivery.GONE)
 
 
 def test_a_caller_that_gave_up_can_still_collect_the_reply(router, client, background):
@@ -93,5 +92,5 @@ def test_a_caller_that_gave_up_can_still_collect_the_reply(router, client, backg
     with pytest.raises(TimeoutError):
         client.request([b"slow"], give_up, resumes.append)
     (resume,) = resumes
-    router.reply(router.receive(20).envelope, [b"late"])
+    router.send(router.receive(20).envelope, [b"late"])
     assert background(resume, lambda: None).result() == [b"late"]

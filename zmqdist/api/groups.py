@@ -10,8 +10,9 @@ from typing import Any, NoReturn, cast
 
 from shm._core import Engine
 from zmqdist.base.units import Timeout
-from zmqdist.process_group.group import ProcessGroup
-from zmqdist.process_group.options import Options, settle
+from zmqdist.process_group.group import ProcessGroup, member_of, public_group
+from zmqdist.process_group.member import Member
+from zmqdist.process_group.options import Options, resolve_options
 from zmqdist.process_group.work import Work
 from zmqdist.rendezvous.init_method import RendezvousParams, resolve_init_method
 from zmqdist.store.base import Store
@@ -34,15 +35,18 @@ class _NoEngine:
 
 
 class _World:
-    __slots__ = ("engine", "group", "groups_made", "owns_store", "subgroups")
+    """The default group, and what has been made from it."""
+
+    __slots__ = ("engine", "group", "groups_made", "member", "owns_store", "subgroups")
 
     def __init__(self) -> None:
         self.set(None, owns_store=False)
 
-    def set(self, group: ProcessGroup | None, owns_store: bool) -> None:
-        self.group, self.owns_store = group, owns_store
-        self.engine = group._engine if group else cast("Engine[Work]", _NoEngine(None))
-        self.subgroups: list[ProcessGroup] = []
+    def set(self, member: Member | None, owns_store: bool) -> None:
+        self.member, self.owns_store = member, owns_store
+        self.group = public_group(member) if member else None
+        self.engine = member.engine if member else cast("Engine[Work]", _NoEngine(None))
+        self.subgroups: list[Member] = []
         self.groups_made = 0
 
 
@@ -59,42 +63,47 @@ class _WithWorld(type):
 
 
 class group(metaclass=_WithWorld):
-    """`group.WORLD` is the default group."""
+    """A namespace, as in torch: `group.WORLD` is the default group, or None before there is one."""
 
 
 class GroupMember(metaclass=_WithWorld):
-    """`NON_GROUP_MEMBER` is what `new_group` returns to the ranks that are not in the group."""
+    """A namespace for two special groups, as in torch.
+
+    Attributes:
+        WORLD: The default group, or None before there is one.
+        NON_GROUP_MEMBER: What `new_group` returns on the ranks that are not in the group.
+    """
 
     NON_GROUP_MEMBER = -100
 
 
 def engine_of(group: ProcessGroup | int) -> Engine[Work]:
     if isinstance(group, ProcessGroup):
-        return group._engine
+        return member_of(group).engine
     return cast("Engine[Work]", _NoEngine(group))
 
 
-def find(group: Group) -> ProcessGroup | None:
-    """None if this rank is not a member."""
+def find(group: Group) -> Member | None:
+    """The group that a `group` argument names, or None if this rank is not a member."""
     if group is None:
-        return default.group or _not_initialized()
+        return default.member or _not_initialized()
     if isinstance(group, ProcessGroup):
-        return group
+        return member_of(group)
     if isinstance(group, int) and group == GroupMember.NON_GROUP_MEMBER:
         return None
     raise TypeError(f"group must be a zmqdist ProcessGroup, not {type(group).__name__}")
 
 
-def find_for(operation: str, group: Group, stacklevel: int = 3) -> ProcessGroup | None:
-    """The same, with torch's warning for a call that does nothing on a non-member."""
-    found = default.group if group is None and default.group else find(group)
+def find_for(operation: str, group: Group, stacklevel: int = 3) -> Member | None:
+    """As `find`, but warn as torch does if the call will do nothing on this rank."""
+    found = default.member if group is None and default.member else find(group)
     if found is None:
         problem = f"{operation} does nothing on a rank that is not in the group"
         warnings.warn(problem, stacklevel=stacklevel)
     return found
 
 
-def _member(group: Group) -> ProcessGroup:
+def _member(group: Group) -> Member:
     found = find(group)
     if found is None:
         raise ValueError("this rank is not in that group")
@@ -102,8 +111,8 @@ def _member(group: Group) -> ProcessGroup:
 
 
 def default_store() -> Store:
-    """Where the default group met, for other layers that need to meet."""
-    return _member(None)._job.store
+    """The store of the default group's rendezvous, which RPC uses for its own."""
+    return _member(None).job.store
 
 
 def _not_initialized() -> NoReturn:
@@ -135,20 +144,46 @@ def init_process_group(
     *,
     shm_threshold: int | str | None = None,
 ) -> None:
-    """Form the default group. Every rank calls it; under `zmqdist run` it needs no arguments.
+    """Form the default group, which the collectives use unless they are given another.
 
-    `timeout` (30 minutes unless given) bounds every wait for another rank. Payloads below
-    `shm_threshold` go through ZeroMQ instead of shared memory.
+    Every rank calls this once, and it returns when all have. Under `zmqdist run` or torchrun it
+    needs no arguments.
+
+    Args:
+        backend: None, "zmqdist" or "gloo". All three mean the same.
+        init_method: Where the ranks meet: "env://" (the default), "tcp://HOST:PORT", "ipc:///PATH"
+            or "file:///PATH".
+        timeout: Seconds or a `timedelta` that bound every wait for another rank; 30 minutes unless
+            given.
+        world_size: The number of ranks; from the URL or `WORLD_SIZE` unless given.
+        rank: This process's rank; from the URL or `RANK` unless given.
+        store: A store that all ranks share, in place of `init_method`.
+        group_name: The group's name in errors.
+        pg_options: A `ProcessGroup.Options`.
+        shm_threshold: A size such as 65536 or "64 KiB". Smaller payloads go through ZeroMQ instead
+            of shared memory.
+
+    Raises:
+        ValueError: There is a default group already, or an argument or variable is wrong.
+        DistBackendError: The ranks disagree on their number or settings.
+        PeerFailedError: A rank died before the group had formed.
+        DistTimeoutError: A rank did not arrive in time.
+
+    Example:
+        >>> dist.init_process_group(timeout=60)
+        >>> dist.get_world_size()  # under `zmqdist run -n 2`
+        2
+        >>> dist.destroy_process_group()
     """
     if default.group:
         raise ValueError("the default process group is already initialized; destroy it first")
     backend = _backend(backend, "zmqdist")
-    options = settle(pg_options, timeout, shm_threshold)
+    options = resolve_options(pg_options, timeout, shm_threshold)
     params = resolve_init_method(init_method, store, rank, world_size, options.seconds)
     members, topic = tuple(range(params.size)), f"init_process_group/{group_name}"
     try:
-        world = ProcessGroup._formed(
-            params, members, group_name or "world", topic, options, None, backend
+        world = Member(
+            params, members, options, name=group_name or "world", topic=topic, backend=backend
         )
     except BaseException:
         if store is None:
@@ -158,20 +193,30 @@ def init_process_group(
 
 
 def destroy_process_group(group: Group = None) -> None:
-    """Finish a group's pending work and leave it. The default group takes its subgroups along."""
+    """Finish a group's pending work, and leave the group.
+
+    A program need not call this before it ends. Destroying the default group destroys its subgroups
+    too, after which `init_process_group` may be called again.
+
+    Args:
+        group: The group to leave; the default group if None.
+
+    Raises:
+        ValueError: There is no default group.
+    """
     found = find(group)
     if found is None:
         return
-    if found is not default.group:
+    if found is not default.member:
         default.subgroups = [other for other in default.subgroups if other is not found]
-        found._destroy()
+        found.destroy()
         return
     subgroups, owns_store = default.subgroups, default.owns_store
     default.set(None, owns_store=False)
     for each in (*subgroups, found):
-        each._destroy()
+        each.destroy()
     if owns_store:
-        found._job.store._release()
+        found.job.store._release()
 
 
 def new_group(
@@ -184,34 +229,58 @@ def new_group(
     device_id: object = None,
     sort_ranks: bool = True,
 ) -> Any:
-    """A group of these global ranks, or `GroupMember.NON_GROUP_MEMBER` on the others.
+    """Form a group of some of the ranks, to pass to the collectives as `group=`.
 
-    Only the members wait for each other. The group inherits the default group's settings.
+    The members must all call this, and wait for each other. The other ranks may call it too, and do
+    not wait.
+
+    Args:
+        ranks: The members' global ranks; all ranks if None.
+        timeout: Seconds or a `timedelta`; the default group's timeout if None.
+        backend: None, "zmqdist" or "gloo". All three mean the same.
+        pg_options: A `ProcessGroup.Options`; the default group's settings if None.
+        use_local_synchronization: Ignored, since only the members ever wait.
+        group_desc: The group's name in errors.
+        device_id: Ignored; accepted for programs written for torch.
+        sort_ranks: If false, the members are numbered in the order given.
+
+    Returns:
+        A `ProcessGroup` on the members, and `GroupMember.NON_GROUP_MEMBER` on the others.
+
+    Raises:
+        ValueError: A rank is repeated, or does not exist.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+
+    Example:
+        >>> alone = dist.new_group([dist.get_rank()])
+        >>> dist.get_world_size(alone)
+        1
     """
     del use_local_synchronization, device_id  # always local, always the CPU
     world = _member(None)
-    listed = world._global_ranks if ranks is None else ranks
-    members = tuple(map(operator.index, islice(listed, world.size() + 1)))  # more cannot be right
+    listed = world.global_ranks if ranks is None else ranks
+    members = tuple(map(operator.index, islice(listed, world.size + 1)))  # more cannot be right
     members = tuple(sorted(members)) if sort_ranks else members
-    if len(set(members)) != len(members) or not set(members) <= set(world._global_ranks):
-        raise ValueError(f"ranks must be distinct and below {world.size()}, not {list(members)}")
-    backend = _backend(backend, world._backend)
+    if len(set(members)) != len(members) or not set(members) <= set(world.global_ranks):
+        raise ValueError(f"ranks must be distinct and below {world.size}, not {list(members)}")
+    backend = _backend(backend, world.backend)
     inherited = (
-        world._options.threshold if getattr(pg_options, "shm_threshold", None) is None else None
+        world.options.threshold if getattr(pg_options, "shm_threshold", None) is None else None
     )
-    options = settle(pg_options or world._options, timeout, inherited)
+    options = resolve_options(pg_options or world.options, timeout, inherited)
     default.groups_made += 1
-    if world._rank not in members:
+    if world.rank not in members:
         return GroupMember.NON_GROUP_MEMBER
 
-    world._communicator.raise_if_forked()
-    job = world._job
-    params = RendezvousParams(job.store, members.index(world._rank), len(members))
+    world.communicator.raise_if_forked()
+    job = world.job
+    params = RendezvousParams(job.store, members.index(world.rank), len(members))
     topic = f"new_group/{job.token}/{','.join(map(str, members))}"
     name = group_desc or str(default.groups_made)
-    subgroup = ProcessGroup._formed(params, members, name, topic, options, job, backend)
+    subgroup = Member(params, members, options, name=name, topic=topic, job=job, backend=backend)
     default.subgroups.append(subgroup)
-    return subgroup
+    return public_group(subgroup)
 
 
 def new_subgroups(
@@ -222,8 +291,23 @@ def new_subgroups(
     pg_options: Options | None = None,
     group_desc: str | None = None,
 ) -> tuple[Any, list[Any]]:
-    """Split a group into runs of `group_size` ranks. Returns this rank's subgroup, and all."""
-    members = _member(group)._global_ranks
+    """Split a group into subgroups of consecutive ranks. Every rank of it calls this.
+
+    Args:
+        group_size: The number of ranks in each subgroup. It must divide the group's size.
+        group: The group to split; the default group if None.
+        timeout: Seconds or a `timedelta`; the default group's timeout if None.
+        backend: None, "zmqdist" or "gloo". All three mean the same.
+        pg_options: A `ProcessGroup.Options`; the default group's settings if None.
+        group_desc: The group's name in errors.
+
+    Returns:
+        This rank's subgroup, and the list of what `new_group` returned for each subgroup.
+
+    Raises:
+        ValueError: `group_size` is missing, or does not divide the group's size.
+    """
+    members = _member(group).global_ranks
     if group_size is None or group_size < 1 or len(members) % group_size:
         raise ValueError(f"group_size must divide the {len(members)} ranks, but is {group_size}")
     subgroups = [
@@ -236,32 +320,80 @@ def new_subgroups(
 
 
 def is_available() -> bool:
+    """Return True. Programs written for torch ask this before they use `torch.distributed`."""
     return True
 
 
 def is_initialized() -> bool:
+    """Return whether `init_process_group` has formed a default group that still exists."""
     return default.group is not None
 
 
 def get_rank(group: Group = None) -> int:
-    """This process's rank in the group; -1 if it is not a member."""
+    """Find this process's rank, which counts from 0.
+
+    Args:
+        group: The group to use; the default group if None.
+
+    Returns:
+        The rank within the group, or -1 if this process is not a member.
+
+    Raises:
+        ValueError: There is no default group.
+
+    Example:
+        >>> 0 <= dist.get_rank() < dist.get_world_size()
+        True
+    """
     found = find(group)
-    return found.rank() if found else -1
+    return found.rank if found else -1
 
 
 def get_world_size(group: Group = None) -> int:
-    """The number of ranks in the group; -1 if this process is not a member."""
+    """Find how many ranks a group has.
+
+    Args:
+        group: The group to use; the default group if None.
+
+    Returns:
+        The number of ranks, or -1 if this process is not a member.
+
+    Raises:
+        ValueError: There is no default group.
+    """
     found = find(group)
-    return found.size() if found else -1
+    return found.size if found else -1
 
 
 def get_backend(group: Group = None) -> str:
-    """The name that the group was made with."""
-    return _member(group).name()
+    """Find the backend name that a group was formed with.
+
+    Args:
+        group: The group to use; the default group if None.
+
+    Returns:
+        "zmqdist" or "gloo".
+
+    Raises:
+        ValueError: This rank is not in the group, or there is no default group.
+    """
+    return _member(group).backend
 
 
 def get_group_rank(group: Group, global_rank: int) -> int:
-    members = _member(group)._global_ranks
+    """Translate a rank of the default group into a rank of another group.
+
+    Args:
+        group: The group to use; the default group if None.
+        global_rank: A member's rank in the default group.
+
+    Returns:
+        That member's rank within `group`.
+
+    Raises:
+        ValueError: That rank, or this one, is not in the group.
+    """
+    members = _member(group).global_ranks
     if global_rank not in members:
         raise ValueError(
             f"global rank {global_rank} is not in the group, which has {list(members)}"
@@ -270,21 +402,59 @@ def get_group_rank(group: Group, global_rank: int) -> int:
 
 
 def get_global_rank(group: Group, group_rank: int) -> int:
-    members = _member(group)._global_ranks
+    """Translate a rank of a group into a rank of the default group.
+
+    Args:
+        group: The group to use; the default group if None.
+        group_rank: A member's rank within `group`.
+
+    Returns:
+        That member's rank in the default group.
+
+    Raises:
+        ValueError: The group has no such rank, or this rank is not in it.
+    """
+    members = _member(group).global_ranks
     if not 0 <= group_rank < len(members):
         raise ValueError(f"there is no group rank {group_rank} in a group of {len(members)}")
     return members[group_rank]
 
 
 def get_process_group_ranks(group: Group = None) -> list[int]:
-    """The members' global ranks, in group order."""
-    return list(_member(group)._global_ranks)
+    """List the members of a group.
+
+    Args:
+        group: The group to use; the default group if None.
+
+    Returns:
+        Their global ranks, in group order.
+
+    Raises:
+        ValueError: This rank is not in the group, or there is no default group.
+    """
+    return list(_member(group).global_ranks)
 
 
 def transport_stats(group: Group = None) -> dict[str, dict[str, int]]:
-    """For each transport, this rank's collectives so far and the payload bytes they moved.
+    """Count this rank's collectives so far, and their payloads, for each transport.
 
-    A call counts the bytes that this rank put in or, if none, those that it got.
+    A call counts the bytes that this rank put in or, if it put in none, those that it got.
+
+    Args:
+        group: The group to use; the default group if None.
+
+    Returns:
+        A dict with the keys "zmq", "mailbox" and "segment". Each value is a dict of "calls" and
+        "bytes".
+
+    Raises:
+        ValueError: This rank is not in the group, or there is no default group.
+
+    Example:
+        >>> group = dist.new_group()
+        >>> dist.all_reduce(np.zeros(4), group=group)
+        >>> dist.transport_stats(group)["mailbox"]
+        {'calls': 1, 'bytes': 32}
     """
-    carried = zip(TRANSPORTS, _member(group)._communicator.carried(), strict=True)
+    carried = zip(TRANSPORTS, _member(group).communicator.carried(), strict=True)
     return {transport: {"calls": calls, "bytes": size} for transport, (calls, size) in carried}

@@ -6,40 +6,84 @@ If one rank's object cannot be pickled, every rank raises `DistBackendError`.
 
 from __future__ import annotations
 
-import os
-import struct
 from typing import Any
 
 from zmqdist.api.groups import Group, find_for
 from zmqdist.errors import DistBackendError, MismatchError
-from zmqdist.process_group import checks
-from zmqdist.process_group.group import ProcessGroup
+from zmqdist.process_group import checks, object_messages
+from zmqdist.process_group.member import Member
 from zmqdist.process_group.object_exchange import NOTHING, all_gather, all_to_all, broadcast
-from zmqdist.serialization.pickling import pack, unpack
-
-_MANIFEST_TAG = -1  # no caller can use a negative tag
-_MANIFEST = struct.Struct("<qQ")  # the tag and the number of the buffers that follow
+from zmqdist.serialization.pickling import pack
 
 
 def all_gather_values(obj: Any, group: Group = None) -> list[Any]:
-    """Every rank's object, in rank order: `losses = dist.all_gather_values(loss)`."""
-    found = find_for("all_gather_values", group)
-    return all_gather(found, "all_gather_values", obj) if found else []
+    """Give every rank a copy of every rank's object.
+
+    Args:
+        obj: Anything that can be pickled, closures included.
+        group: The group to use; the default group if None.
+
+    Returns:
+        The objects in group order, or an empty list if this rank is not in the group.
+
+    Raises:
+        DistBackendError: A rank could not pickle its object. Every rank raises this.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+
+    Example:
+        >>> dist.all_gather_values({"rank": dist.get_rank()})  # on two ranks
+        [{'rank': 0}, {'rank': 1}]
+    """
+    member = find_for("all_gather_values", group)
+    return all_gather(member, "all_gather_values", obj) if member else []
 
 
 def broadcast_value(obj: Any, src: int = 0, group: Group = None) -> Any:
-    """A private copy of `src`'s object, on every rank: `config = dist.broadcast_value(config)`."""
-    if not (found := find_for("broadcast_value", group)):
+    """Give every rank a copy of the object of rank `src`.
+
+    Args:
+        obj: On `src`, anything that can be pickled. It is ignored on the other ranks.
+        src: The global rank that has the object.
+        group: The group to use; the default group if None.
+
+    Returns:
+        A copy of the object, on `src` too. None if this rank is not in the group.
+
+    Raises:
+        DistBackendError: A rank could not pickle its object. Every rank raises this.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+
+    Example:
+        >>> dist.broadcast_value({"rate": 0.1} if dist.get_rank() == 0 else None)
+        {'rate': 0.1}
+    """
+    if not (member := find_for("broadcast_value", group)):
         return None
-    root, _ = _root(found, "src", src, None)
-    return broadcast(found, f"broadcast_value(src={src})", obj, root, keep_own=True)
+    root, _ = _root(member, "src", src, None)
+    return broadcast(member, f"broadcast_value(src={src})", obj, root, keep_own=True)
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Group = None) -> None:
-    """Put rank i's object in `object_list[i]` on every rank."""
-    if found := find_for("all_gather_object", group):
-        _check_list(object_list, "object_list", found.size())
-        object_list[: found.size()] = all_gather(found, "all_gather_object", obj)
+    """Fill a list with a copy of every rank's object, on every rank.
+
+    This is torch's form of `all_gather_values`.
+
+    Args:
+        object_list: A list with an entry for each rank. Entry i is replaced by the object of group
+            rank i.
+        obj: Anything that can be pickled.
+        group: The group to use; the default group if None.
+
+    Raises:
+        DistBackendError: A rank could not pickle its object. Every rank raises this.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+    """
+    if member := find_for("all_gather_object", group):
+        _check_list(object_list, "object_list", member.size)
+        object_list[: member.size] = all_gather(member, "all_gather_object", obj)
 
 
 def broadcast_object_list(
@@ -49,15 +93,31 @@ def broadcast_object_list(
     device: object = None,
     group_src: int | None = None,
 ) -> None:
-    """Replace the entries of everybody's list with those of `src` (0 unless given)."""
-    if not (found := find_for("broadcast_object_list", group)):
+    """Replace the entries of every rank's list with copies of those of rank `src`.
+
+    This is torch's form of `broadcast_value`.
+
+    Args:
+        object_list: A list of the same length on every rank.
+        src: The global rank that has the objects; 0 unless given.
+        group: The group to use; the default group if None.
+        device: Ignored; accepted for programs written for torch.
+        group_src: The same rank counted within the group. Give it in place of `src`.
+
+    Raises:
+        MismatchError: The lists differ in length.
+        DistBackendError: A rank could not pickle its object. Every rank raises this.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+    """
+    if not (member := find_for("broadcast_object_list", group)):
         return
     _check_list(object_list, "object_list", 0)
-    root, mine = _root(found, "src", src, group_src)
+    root, mine = _root(member, "src", src, group_src)
     operation = (
-        f"broadcast_object_list({len(object_list)} objects, src={found._global_ranks[root]})"
+        f"broadcast_object_list({len(object_list)} objects, src={member.global_ranks[root]})"
     )
-    received = broadcast(found, operation, list(object_list), root, keep_own=False)
+    received = broadcast(member, operation, list(object_list), root, keep_own=False)
     if not mine:
         object_list[:] = received
 
@@ -69,16 +129,30 @@ def gather_object(
     group: Group = None,
     group_dst: int | None = None,
 ) -> None:
-    """Put rank i's object in `object_gather_list[i]` on `dst` (0 unless given)."""
-    if not (found := find_for("gather_object", group)):
+    """Fill a list on rank `dst` with a copy of every rank's object.
+
+    Args:
+        obj: Anything that can be pickled.
+        object_gather_list: On `dst`, a list with an entry for each rank. It is ignored on the
+            others.
+        dst: The global rank that gets the objects; 0 unless given.
+        group: The group to use; the default group if None.
+        group_dst: The same rank counted within the group. Give it in place of `dst`.
+
+    Raises:
+        DistBackendError: A rank could not pickle its object. Every rank raises this.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+    """
+    if not (member := find_for("gather_object", group)):
         return
-    root, mine = _root(found, "dst", dst, group_dst)
+    root, mine = _root(member, "dst", dst, group_dst)
     if mine:
-        _check_list(object_gather_list, "object_gather_list", found.size())
-    outgoing = [obj if rank == root else NOTHING for rank in range(found.size())]
-    received = all_to_all(found, f"gather_object(dst={found._global_ranks[root]})", outgoing)
+        _check_list(object_gather_list, "object_gather_list", member.size)
+    outgoing = [obj if rank == root else NOTHING for rank in range(member.size)]
+    received = all_to_all(member, f"gather_object(dst={member.global_ranks[root]})", outgoing)
     if mine and object_gather_list:
-        object_gather_list[: found.size()] = received
+        object_gather_list[: member.size] = received
 
 
 def scatter_object_list(
@@ -88,18 +162,31 @@ def scatter_object_list(
     group: Group = None,
     group_src: int | None = None,
 ) -> None:
-    """Put entry i of `src`'s input list first in rank i's output list."""
-    if not (found := find_for("scatter_object_list", group)):
+    """Give each rank a copy of one of the objects of rank `src`.
+
+    Args:
+        scatter_object_output_list: A list whose first entry is replaced by this rank's object.
+        scatter_object_input_list: On `src`, one object for each rank, in group order.
+        src: The global rank that has the objects; 0 unless given.
+        group: The group to use; the default group if None.
+        group_src: The same rank counted within the group. Give it in place of `src`.
+
+    Raises:
+        DistBackendError: A rank could not pickle its object. Every rank raises this.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+    """
+    if not (member := find_for("scatter_object_list", group)):
         return
     _check_list(scatter_object_output_list, "scatter_object_output_list", 1)
-    root, mine = _root(found, "src", src, group_src)
-    outgoing = (scatter_object_input_list or []) if mine else [NOTHING] * found.size()
-    if len(outgoing) != found.size():
+    root, mine = _root(member, "src", src, group_src)
+    outgoing = (scatter_object_input_list or []) if mine else [NOTHING] * member.size
+    if len(outgoing) != member.size:
         raise ValueError(
-            f"scatter_object_input_list has {len(outgoing)} entries for {found.size()} ranks"
+            f"scatter_object_input_list has {len(outgoing)} entries for {member.size} ranks"
         )
-    operation = f"scatter_object_list(src={found._global_ranks[root]})"
-    scatter_object_output_list[0] = all_to_all(found, operation, outgoing)[root]
+    operation = f"scatter_object_list(src={member.global_ranks[root]})"
+    scatter_object_output_list[0] = all_to_all(member, operation, outgoing)[root]
 
 
 def send_object_list(
@@ -110,26 +197,36 @@ def send_object_list(
     group_dst: int | None = None,
     use_batch: bool = False,
 ) -> None:
-    """Send objects to a rank that calls `recv_object_list`."""
-    if not (found := find_for("send_object_list", group)):
+    """Send a list of objects to one rank, which calls `recv_object_list`.
+
+    Args:
+        object_list: The objects, each of which can be pickled.
+        dst: The receiver's global rank.
+        group: The group to use; the default group if None.
+        device: Ignored; accepted for programs written for torch.
+        group_dst: The same rank counted within the group. Give it in place of `dst`.
+        use_batch: Ignored; accepted for programs written for torch.
+
+    Raises:
+        DistBackendError: The objects could not be pickled. The receiver raises this too.
+        PeerFailedError: The other rank has died or left.
+        DistTimeoutError: The group's timeout passed.
+    """
+    if not (member := find_for("send_object_list", group)):
         return
     _check_list(object_list, "object_list", 0)
-    peer = checks.group_rank(found._global_ranks, "dst", dst, group_dst)
+    peer = checks.group_rank(member.global_ranks, "dst", dst, group_dst)
     error = None
     try:
-        stream, buffers = pack(list(object_list), found._job.same_program)
+        packed = pack(list(object_list), member.job.same_program)
     except Exception as cause:
-        me = found._global_ranks[found._rank]
+        me = member.global_ranks[member.rank]
         error = DistBackendError(
             f"send_object_list: rank {me} could not pickle its objects ({cause!r})"
         )
-        stream, buffers = pack(error, same_program=False)
+        packed = pack(error, same_program=False)
         error.__cause__ = cause
-    # A tag of their own keeps these buffers apart from those that another thread is sending.
-    own_tag = -2 - int.from_bytes(os.urandom(7), "little")
-    manifest = memoryview(_MANIFEST.pack(own_tag, len(buffers)) + stream)
-    for tag, part in [(_MANIFEST_TAG, manifest), *((own_tag, buffer) for buffer in buffers)]:
-        found._engine.send_bytes(part, peer, tag)
+    object_messages.send(member, packed, peer)
     if error:
         raise error
 
@@ -142,17 +239,32 @@ def recv_object_list(
     group_src: int | None = None,
     use_batch: bool = False,
 ) -> int:
-    """Replace the list's entries with those from `src`, or from anybody; return the sender."""
-    if not (found := find_for("recv_object_list", group)):
+    """Wait for the objects that a rank sends with `send_object_list`.
+
+    Args:
+        object_list: A list as long as the sender's, whose entries are replaced.
+        src: The sender's global rank; any rank if None.
+        group: The group to use; the default group if None.
+        device: Ignored; accepted for programs written for torch.
+        group_src: The same rank counted within the group. Give it in place of `src`.
+        use_batch: Ignored; accepted for programs written for torch.
+
+    Returns:
+        The sender's global rank, or -1 if this rank is not in the group.
+
+    Raises:
+        MismatchError: The sender's list has another length.
+        PeerFailedError: The other rank has died or left.
+        DistTimeoutError: The group's timeout passed.
+    """
+    if not (member := find_for("recv_object_list", group)):
         return -1
     _check_list(object_list, "object_list", 0)
     peer = None
     if src is not None or group_src is not None:
-        peer = checks.group_rank(found._global_ranks, "src", src, group_src)
-    peer, manifest = found._engine.recv_bytes(peer, _MANIFEST_TAG)
-    tag, count = _MANIFEST.unpack_from(manifest.data)
-    buffers = [found._engine.recv_bytes(peer, tag)[1] for _ in range(count)]
-    received, sender = unpack(manifest[_MANIFEST.size :].data, buffers), found._global_ranks[peer]
+        peer = checks.group_rank(member.global_ranks, "src", src, group_src)
+    peer, received = object_messages.receive(member, peer)
+    sender = member.global_ranks[peer]
     if isinstance(received, Exception):
         raise received
     if len(received) != len(object_list):
@@ -164,17 +276,15 @@ def recv_object_list(
     return sender
 
 
-def _root(
-    group: ProcessGroup, what: str, rank: int | None, group_rank: int | None
-) -> tuple[int, bool]:
+def _root(member: Member, what: str, rank: int | None, group_rank: int | None) -> tuple[int, bool]:
     """The root's group rank, and whether it is this rank."""
-    ranks = group._global_ranks
+    ranks = member.global_ranks
     rank = 0 if rank is None and group_rank is None else rank
     if group_rank is None and type(rank) is int and rank in ranks:
         root = ranks.index(rank)
     else:
         root = checks.group_rank(ranks, what, rank, group_rank)
-    return root, root == group._rank
+    return root, root == member.rank
 
 
 def _check_list(value: object, what: str, least: int) -> None:

@@ -19,9 +19,30 @@ def send(
     tag: int = 0,
     group_dst: int | None = None,
 ) -> None:
-    """Returns once the array may be reused, which for a small one is at once.
+    """Send an array to one rank, which calls `recv` or `irecv`.
 
-    Ranks that all send before they receive get through, at any size that fits in memory.
+    The call returns once the array may be reused, which for a small one is at once. Ranks that all
+    send before they receive do not deadlock, at any size that fits in memory.
+
+    Args:
+        tensor: The array or CPU tensor to send.
+        dst: The receiver's global rank.
+        group: The group to use; the default group if None.
+        tag: A number from 0 up. A message goes to a receive that has the same tag.
+        group_dst: The same rank counted within the group. Give it in place of `dst`.
+
+    Raises:
+        PeerFailedError: The other rank has died or left.
+        DistTimeoutError: The group's timeout passed.
+
+    Example:
+        >>> array = np.full(2, dist.get_rank())
+        >>> if dist.get_rank() == 0:
+        ...     dist.send(array, dst=1)
+        ... elif dist.get_rank() == 1:
+        ...     sender = dist.recv(array, src=0)
+        >>> array
+        array([0, 0])
     """
     engine = default.engine if group is None else engine_of(group)
     engine.send(tensor, dst, group_dst, tag)
@@ -34,9 +55,30 @@ def recv(
     tag: int = 0,
     group_src: int | None = None,
 ) -> int:
-    """Fill the array from `src`, or from anybody, and return the sender's global rank.
+    """Wait for a message, and fill an array with it.
 
-    A message of another size or dtype is discarded, and raises `MismatchError`.
+    Messages with the same source and tag arrive in the order in which they were sent.
+
+    Args:
+        tensor: A writable array or CPU tensor, of the message's dtype and size.
+        src: The sender's global rank; any rank if None.
+        group: The group to use; the default group if None.
+        tag: A number from 0 up. A message goes to a receive that has the same tag.
+        group_src: The same rank counted within the group. Give it in place of `src`.
+
+    Returns:
+        The sender's global rank, or -1 if this rank is not in the group.
+
+    Raises:
+        MismatchError: The message has another size or dtype. It has been discarded.
+        PeerFailedError: The other rank has died or left.
+        DistTimeoutError: The group's timeout passed.
+
+    Example:
+        >>> other, inbox = 1 - dist.get_rank(), np.empty(2)
+        >>> dist.send(np.ones(2), other, tag=7)  # on two ranks
+        >>> dist.recv(inbox, tag=7) == other
+        True
     """
     engine = default.engine if group is None else engine_of(group)
     return engine.recv(tensor, src, group_src, tag)
@@ -49,7 +91,20 @@ def isend(
     tag: int = 0,
     group_dst: int | None = None,
 ) -> Work | None:
-    """Start a `send`. Leave the array alone until the work has completed."""
+    """Start to send an array to one rank, and return at once.
+
+    Do not change the array until the work has completed.
+
+    Args:
+        tensor: The array or CPU tensor to send.
+        dst: The receiver's global rank.
+        group: The group to use; the default group if None.
+        tag: A number from 0 up. A message goes to a receive that has the same tag.
+        group_dst: The same rank counted within the group. Give it in place of `dst`.
+
+    Returns:
+        A `Work`, whose `wait` raises what `send` would. None if this rank is not in the group.
+    """
     engine = default.engine if group is None else engine_of(group)
     return engine.isend(tensor, dst, group_dst, tag)
 
@@ -61,13 +116,44 @@ def irecv(
     tag: int = 0,
     group_src: int | None = None,
 ) -> Work | None:
-    """Start a `recv`."""
+    """Start to receive a message into an array, and return at once.
+
+    Do not use the array until the work has completed.
+
+    Args:
+        tensor: A writable array or CPU tensor, of the message's dtype and size.
+        src: The sender's global rank; any rank if None.
+        group: The group to use; the default group if None.
+        tag: A number from 0 up. A message goes to a receive that has the same tag.
+        group_src: The same rank counted within the group. Give it in place of `src`.
+
+    Returns:
+        A `Work`, whose `wait` raises what `recv` would. None if this rank is not in the group.
+
+    Example:
+        >>> other, inbox = 1 - dist.get_rank(), np.empty(2)
+        >>> works = [dist.irecv(inbox, other), dist.isend(np.ones(2), other)]  # on two ranks
+        >>> [work.wait() for work in works]
+        [True, True]
+    """
     engine = default.engine if group is None else engine_of(group)
     return engine.irecv(tensor, src, group_src, tag)
 
 
 class P2POp:
-    """One `isend` or `irecv`, for `batch_isend_irecv`: `dist.P2POp(dist.isend, array, peer)`."""
+    """Describes one send or receive for `batch_isend_irecv`.
+
+    Args:
+        op: `dist.isend` or `dist.irecv`.
+        tensor: The array or CPU tensor to send, or to fill.
+        peer: The other rank's global rank.
+        group: The group to use; the default group if None.
+        tag: A number from 0 up. A message goes to a receive that has the same tag.
+        group_peer: The same rank counted within the group. Give it in place of `peer`.
+
+    Raises:
+        ValueError: `op` is neither of those two functions.
+    """
 
     def __init__(
         self,
@@ -85,14 +171,32 @@ class P2POp:
 
 
 def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
-    """Check all the operations, then start them in order."""
+    """Check several sends and receives, and then start them in order.
+
+    Args:
+        p2p_op_list: A list of `P2POp`.
+
+    Returns:
+        A `Work` for each operation.
+
+    Raises:
+        ValueError: An operation has a wrong argument. None has been started.
+
+    Example:
+        >>> other, inbox = 1 - dist.get_rank(), np.empty(2)
+        >>> ops = [dist.P2POp(dist.isend, np.ones(2), other), dist.P2POp(dist.irecv, inbox, other)]
+        >>> for work in dist.batch_isend_irecv(ops):  # on two ranks
+        ...     _ = work.wait()
+        >>> inbox
+        array([1., 1.])
+    """
     listed = isinstance(p2p_op_list, list | tuple)
     if not listed or not all(isinstance(each, P2POp) for each in p2p_op_list):
         raise ValueError("p2p_op_list must be a list of P2POp")
     checked = []
     for each in p2p_op_list:
-        if found := find_for("batch_isend_irecv", each.group):
-            engine, sends = found._engine, each.op is isend
+        if member := find_for("batch_isend_irecv", each.group):
+            engine, sends = member.engine, each.op is isend
             work = engine.prepare(sends, each.tensor, each.peer, each.group_peer, each.tag)
             checked.append((engine, work))
     return [engine.start(work) for engine, work in checked]

@@ -17,7 +17,7 @@ from zmqdist.base.arrays import Array, as_array, dtype_name
 from zmqdist.base.units import format_bytes
 from zmqdist.errors import DistBackendError, MismatchError, name_ranks
 from zmqdist.process_group import checks
-from zmqdist.process_group.group import ProcessGroup
+from zmqdist.process_group.member import Member
 from zmqdist.process_group.object_exchange import all_gather
 from zmqdist.process_group.single_host import SingleHostCommunicator
 
@@ -25,32 +25,70 @@ _Layout = tuple[tuple[int, ...], np.dtype[Any]]
 
 
 def share(array: Any, src: int = 0, group: Group = None) -> Any:
-    """A read-only numpy view of one copy of `src`'s array. The other ranks pass None::
+    """Copy an array of rank `src` into shared memory once, and let every rank read that copy.
 
-    data = dist.share(np.load(path) if dist.get_rank() == 0 else None)
+    The memory is freed when the last view of it, in any rank, has gone.
+
+    Args:
+        array: On `src`, an array or CPU tensor. The other ranks pass None.
+        src: The global rank that has the array.
+        group: The group to use; the default group if None.
+
+    Returns:
+        A read-only numpy array, or None if this rank is not in the group.
+
+    Raises:
+        DistBackendError: The array does not fit in shared memory, or the group spans hosts.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+
+    Example:
+        >>> dist.share(np.arange(4) if dist.get_rank() == 0 else None)
+        array([0, 1, 2, 3])
     """
-    if not (found := find_for("share", group)):
+    if not (member := find_for("share", group)):
         return None
-    root = checks.group_rank(found._global_ranks, "src", src, None)
+    root = checks.group_rank(member.global_ranks, "src", src, None)
     operation = f"share(src={src})"
 
     def task() -> Array:
         def look() -> _Layout | None:
-            source = as_array(array, "share: array") if root == found._rank else None
+            source = as_array(array, "share: array") if root == member.rank else None
             return None if source is None else (source.shape, source.dtype)
 
-        layout = _together(found, operation, look)[root]
-        return _map(found, operation, layout, root, source=array, writable=False)
+        layout = _together(member, operation, look)[root]
+        return _map(member, operation, layout, root, source=array, writable=False)
 
-    return _run(found, operation, task)
+    return _run(member, operation, task)
 
 
 def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) -> Any:
-    """One writable numpy array, mapped by every rank and filled with zeros.
+    """Make one writable array in shared memory, which every rank of the group maps.
 
-    Put a `barrier` between one rank's writes and another's reads.
+    It starts filled with zeros. Put a `barrier` between one rank's writes and another's reads.
+
+    Args:
+        shape: The array's shape, which must be the same on every rank.
+        dtype: A numpy or torch dtype, or its name.
+        group: The group to use; the default group if None.
+
+    Returns:
+        A numpy array, or None if this rank is not in the group.
+
+    Raises:
+        MismatchError: The ranks asked for different shapes or dtypes.
+        DistBackendError: The array does not fit in shared memory, or the group spans hosts.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+
+    Example:
+        >>> flags = dist.shared_empty(dist.get_world_size(), "float64")
+        >>> flags[dist.get_rank()] = 1
+        >>> dist.barrier()  # on two ranks
+        >>> flags
+        array([1., 1.])
     """
-    if not (found := find_for("shared_empty", group)):
+    if not (member := find_for("shared_empty", group)):
         return None
     dimensions = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     if any(length < 0 for length in dimensions):
@@ -61,38 +99,42 @@ def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) ->
     layout = (dimensions + sample.shape[1:], sample.dtype)  # a dtype such as "3f4" adds axes
 
     def task() -> Array:
-        layouts = all_gather(found, "shared_empty", layout)
+        layouts = all_gather(member, "shared_empty", layout)
         if any(other != layout for other in layouts):
-            asked = zip(found._global_ranks, layouts, strict=True)
+            asked = zip(member.global_ranks, layouts, strict=True)
             sides = [f"rank {rank} asked for {dtype_name(d)}{list(s)}" for rank, (s, d) in asked]
             raise MismatchError(f"shared_empty: {'; '.join(sides)}")
-        return _map(found, "shared_empty", layout, 0, source=None, writable=True)
+        return _map(member, "shared_empty", layout, 0, source=None, writable=True)
 
-    return _run(found, "shared_empty", task)
+    return _run(member, "shared_empty", task)
 
 
-def _run(group: ProcessGroup, operation: str, task: Callable[[], Array]) -> Any:
-    """With no other collectives of the group between those of the task."""
-    if not isinstance(group._communicator, SingleHostCommunicator):
+def _run(member: Member, operation: str, task: Callable[[], Array]) -> Any:
+    """Run the task's collectives with no other collective of the group between them."""
+    if not isinstance(member.communicator, SingleHostCommunicator):
         raise DistBackendError(
-            f"{group._communicator.detector.title} spans hosts, so its ranks cannot share an array"
+            f"{member.communicator.detector.title} spans hosts, so its ranks cannot share an array"
         )
 
     def returning_errors() -> Array | Exception:
         try:
             return task()
-        except (DistBackendError, TypeError, ValueError) as error:  # every rank has one now
+        except (
+            DistBackendError,
+            TypeError,
+            ValueError,
+        ) as error:  # all ranks raise, so the group lives
             return error
 
-    return group._engine.run_task(operation, returning_errors, False)
+    return member.engine.run_task(operation, returning_errors, False)
 
 
 def _map(
-    group: ProcessGroup, operation: str, layout: _Layout, root: int, source: Any, writable: bool
+    member: Member, operation: str, layout: _Layout, root: int, source: Any, writable: bool
 ) -> Array:
     """The segment stays empty until its name is gone, so that no kill can strand its memory."""
     size = math.prod(layout[0]) * layout[1].itemsize
-    is_root = root == group._rank
+    is_root = root == member.rank
     with contextlib.ExitStack() as stack:
         segments: list[shm.Segment] = []
 
@@ -113,9 +155,9 @@ def _map(
                     _view(segments[0], layout, True)[...] = as_array(source, "share: array")
 
         stack.callback(shm.sweep)  # for a root that dies before we know the name
-        name = _together(group, operation, create)[root]
-        _together(group, operation, attach)
-        _together(group, operation, fill)
+        name = _together(member, operation, create)[root]
+        _together(member, operation, attach)
+        _together(member, operation, fill)
         return _usable(_view(segments[0], layout, writable))
 
 
@@ -146,17 +188,17 @@ def _usable(array: Array) -> Array:
     return array
 
 
-def _together(group: ProcessGroup, operation: str, step: Callable[[], Any]) -> list[Any]:
+def _together(member: Member, operation: str, step: Callable[[], Any]) -> list[Any]:
     """Every rank's result of a step. If it raises on one rank, it raises on all."""
     outcome: tuple[Any, str | None]
     try:
         outcome, error = (step(), None), None
     except Exception as raised:
         outcome, error = (None, str(raised)), raised
-    outcomes = all_gather(group, operation, outcome)
+    outcomes = all_gather(member, operation, outcome)
     if isinstance(error, TypeError | ValueError):
         raise error
-    for name, (_, problem) in zip(group._global_ranks, outcomes, strict=True):
+    for name, (_, problem) in zip(member.global_ranks, outcomes, strict=True):
         if problem is not None:
             raise DistBackendError(
                 f"{operation} failed on {name_ranks([name])}: {problem}"

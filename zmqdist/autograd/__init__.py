@@ -1,9 +1,7 @@
-"""Gradients that flow back through RPC, on torch's own autograd::
+"""Gradients that flow back through RPC, computed by torch's own autograd on each worker.
 
-with autograd.context() as context_id:
-    loss = rpc.rpc_sync("worker1", torch.add, (a, b)).sum()
-    autograd.backward(context_id, [loss])
-    autograd.get_gradients(context_id)[a]
+contexts.py  records where the graph crosses between workers, and holds the gradients
+passes.py    the backward pass
 """
 
 try:

@@ -16,11 +16,10 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from zmqdist.base.futures import Future
-from zmqdist.rpc import current
-from zmqdist.rpc.agent import Agent
-from zmqdist.rpc.functions import Later
-from zmqdist.rpc.future import Future as RpcFuture
-from zmqdist.serialization.pickling import reduce_tensor
+from zmqdist.rpc.agent.agent import Agent, current_agent
+from zmqdist.rpc.core.future import Future as RpcFuture
+from zmqdist.rpc.core.scope import CloseScope, current_scope
+from zmqdist.serialization.arrays import reduce_tensor
 
 Crossing = tuple[int, int]
 """The rank that sent a tensor, and its number there."""
@@ -48,7 +47,7 @@ class Context:
         edge = get_gradient_edge(tensor)  # as it is now, whatever is done to it in place later
         with self.lock:
             self.sent.append(edge)
-            crossing = (self.agent.roster.me.rank, len(self.sent) - 1)
+            crossing = (self.agent.workers.me.rank, len(self.sent) - 1)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         return _arrive, (self.id, crossing, tensor.detach(), is_parameter)
 
@@ -67,7 +66,8 @@ class Context:
     def close(self) -> Future[None] | None:
         """Free this part, and then those of the workers that it has called.
 
-        With calls still open that waits for them, or a late one would make its part again.
+        If calls are still open, the callees are told only after the last one has ended. A late call
+        would otherwise make its callee's part again.
         """
         with self.lock:
             self.closed = True
@@ -85,19 +85,19 @@ class Context:
 
         def after_callees(all_answered: bool) -> None:
             if all_answered:
-                done._offer(None, None)
-            else:  # only the one that has died knew whom it had called
-                everybody = range(len(self.agent.roster.peers))
-                self._close_on(everybody, lambda _: done._offer(None, None))
+                done._try_complete(None, None)
+            else:  # a callee has died, and only it knew which workers it had called
+                everybody = range(len(self.agent.workers.peers))
+                self._close_on(everybody, lambda _: done._try_complete(None, None))
 
         self._close_on(callees, after_callees)
         return done
 
     def _close_on(self, ranks: Iterable[int], then: Callable[[bool], None]) -> None:
-        """`then` learns whether all of them answered."""
-        agent, closings = self.agent, []
+        """Close the parts on these workers, and then call `then` with whether all have answered."""
+        client, peers, closings = self.agent.client, self.agent.workers.peers, []
         with contextlib.suppress(RuntimeError):  # RPC has been shut down, which frees everything
-            closings = [agent.call_urgently(agent.roster.peers[r], _close, self.id) for r in ranks]
+            closings = [client.send_control(peers[rank], CloseScope(self.id)) for rank in ranks]
         _when_done(closings, then)
 
 
@@ -113,23 +113,17 @@ def _when_done(
 
 
 def _part_of(id: int) -> Context:
-    agent = current.require()
+    agent = current_agent.require()
     part: Context = agent.scopes.get(id) or agent.scopes.setdefault(id, Context(agent, id))
-    if agent.roster.peers[part.creator].gone:  # so it will never be left
+    if agent.workers.peers[part.creator].gone:  # so nobody will ever close it
         part.closed = True
         agent.scopes.pop(id, None)
     return part
 
 
-def _close(id: int) -> Later | None:
-    part = current.require().scopes.get(id)
-    closed = part.close() if part else None
-    return Later(closed) if closed else None
-
-
 def _arrive(id: int, crossing: Crossing, data: torch.Tensor, is_parameter: bool) -> torch.Tensor:
     leaf = torch.nn.Parameter(data) if is_parameter else data.requires_grad_()
-    part = current.require().scopes.get(id)
+    part = current_agent.require().scopes.get(id)
     if part:
         part.received[leaf] = crossing
     if is_parameter:  # it may be kept, and trained here in later contexts
@@ -140,11 +134,11 @@ def _arrive(id: int, crossing: Crossing, data: torch.Tensor, is_parameter: bool)
 
 
 def find(id: int) -> Context:
-    agent = current.require()
+    agent = current_agent.require()
     part: Context | None = agent.scopes.get(id)
     if part is None:
         raise RuntimeError(
-            f"there is no autograd context {id!r} on {agent.roster.me}: "
+            f"there is no autograd context {id!r} on {agent.workers.me}: "
             "it has been left, or no call inside it has come here"
         )
     return part
@@ -152,22 +146,49 @@ def find(id: int) -> Context:
 
 @contextlib.contextmanager
 def context() -> Iterator[int]:
-    """Record the RPCs of a forward pass. Gives an id; leaving frees the context everywhere."""
-    agent = current.require()
-    outer = current.scope.get()
+    """Record the RPCs of a forward pass, so that `backward` can follow them. Use it in `with`.
+
+    Leaving the block frees the context, and its gradients, on every worker.
+
+    Returns:
+        A context manager that gives the context's id.
+
+    Raises:
+        RuntimeError: RPC is not running, or this thread is inside a context already.
+
+    Example:
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> with autograd.context() as context_id:
+        ...     loss = rpc.rpc_sync("worker1", torch.mul, (weight, 3)).sum()
+        ...     autograd.backward(context_id, [loss])
+        ...     autograd.get_gradients(context_id)[weight]
+        tensor([3., 3.])
+    """
+    agent = current_agent.require()
+    outer = current_scope.get()
     if outer and not outer.closed:
         raise RuntimeError("this thread is inside an autograd context already")
-    part = _part_of(agent.roster.me.rank << _RANK_SHIFT | agent.references.new_id()[1])
-    token = current.scope.set(part)
+    part = _part_of(agent.workers.me.rank << _RANK_SHIFT | agent.rrefs.table.new_id()[1])
+    token = current_scope.set(part)
     try:
         yield part.id
     finally:
-        current.scope.reset(token)
+        current_scope.reset(token)
         closed = part.close()
     if closed:
-        closed._await(agent.seconds_for(-1))
+        closed._await(agent.client.seconds_for(-1))
 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
-    """The gradient of each of this worker's leaves that `backward` has reached in the context."""
+    """Find the gradients that `backward` has computed for this worker's tensors.
+
+    Args:
+        context_id: The id that `autograd.context()` gave.
+
+    Returns:
+        A dict from each leaf tensor that the pass reached to its gradient.
+
+    Raises:
+        RuntimeError: The context has been left, or has never reached this worker.
+    """
     return dict(find(context_id).gradients)

@@ -16,19 +16,27 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from zmqdist.autograd.contexts import Context, Crossing, find
 from zmqdist.base.futures import wait_all
-from zmqdist.rpc import current
+from zmqdist.rpc.core.scope import current_scope
 
 Gradients = dict[Crossing, torch.Tensor]
 
 
 def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool = False) -> None:
-    """Add the gradients of the scalars in `roots` to the context, on every worker involved.
+    """Compute gradients across all the workers that took part in a forward pass.
 
-    The graph lasts as long as the context, whatever `retain_graph` says.
+    They are added to the context on each leaf's own worker, and not to the leaf's `grad`.
+
+    Args:
+        context_id: The id that `autograd.context()` gave.
+        roots: A list of scalar tensors to differentiate, usually just the loss.
+        retain_graph: Ignored, since the graph lasts as long as the context.
+
+    Raises:
+        RuntimeError: A root is not a scalar that requires a gradient, or the context has been left.
     """
     part = find(context_id)
     edges = [get_gradient_edge(root) for root in _checked(roots)]
-    token = current.scope.set(None)  # the calls below are no part of the forward pass
+    token = current_scope.set(None)  # the calls below are no part of the forward pass
     try:
         sources = _survey(part, _crossings_behind(part, edges))
         waiting = Counter(source for each in sources.values() for source in each)
@@ -42,7 +50,7 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
             waiting.subtract(passed)
             ready = [source for source in dict.fromkeys(passed) if not waiting[source]]
     finally:
-        current.scope.reset(token)
+        current_scope.reset(token)
 
 
 def _checked(roots: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -73,13 +81,14 @@ def _survey(part: Context, frontier: list[Crossing]) -> dict[Crossing, list[Cros
 
 def _ask(part: Context, function: Callable[..., Any], items: dict[Crossing, Any]) -> list[Any]:
     """Call `function` on each worker with the items for its crossings."""
-    agent = part.agent
+    client, workers = part.agent.client, part.agent.workers
     shares: defaultdict[int, dict[Crossing, Any]] = defaultdict(dict)
     for crossing, item in items.items():
         shares[crossing[0]][crossing] = item
-    own = shares.pop(agent.roster.me.rank, None)
+    own = shares.pop(workers.me.rank, None)
+    seconds = client.seconds_for(-1)
     futures = [
-        agent.call(agent.roster.peers[rank], function, (part.id, share), {}, agent.seconds_for(-1))
+        client.call_async(workers.peers[rank], function, (part.id, share), {}, seconds)
         for rank, share in shares.items()
     ]
     return ([function(part.id, own)] if own else []) + wait_all(futures)
@@ -113,7 +122,7 @@ def _crossings_behind(part: Context, edges: Sequence[GradientEdge]) -> list[Cros
     leaves = _leaves_behind(edges)
     if any("_came_by_rpc" in vars(leaf) and leaf not in part.received for leaf in leaves):
         raise RuntimeError(
-            f"the graph on {part.agent.roster.me} holds a tensor that came by RPC in another "
+            f"the graph on {part.agent.workers.me} holds a tensor that came by RPC in another "
             "autograd context; detach() it, or fetch it again in this one"
         )
     return [part.received[leaf] for leaf in leaves if leaf in part.received]

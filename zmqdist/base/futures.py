@@ -16,12 +16,10 @@ _Step = tuple[Callable[[Any], object], "Future[Any] | None"]
 
 
 class Future(Generic[T]):
-    """As `torch.futures.Future`, and awaitable from asyncio.
+    """A result that another thread will supply. It has the methods of `torch.futures.Future`.
 
-    Callbacks run on the thread that completes the future, or at once if it is done already::
-
-        doubled = future.then(lambda done: 2 * done.value())
-        doubled.wait()
+    It can also be awaited from asyncio. Callbacks run on the thread that completes the future, or
+    at once if it is done already.
     """
 
     def __init__(self) -> None:
@@ -33,15 +31,20 @@ class Future(Generic[T]):
         self._error: BaseException | None = None
 
     def done(self) -> bool:
+        """Return whether the future has a value or an exception."""
         return self._callbacks is None
 
     def wait(self) -> T:
-        """Block until done; return the value or raise the exception."""
+        """Block until the future is done, and then return its value or raise its exception."""
         self._await(None)
         return self.value()
 
     def value(self) -> T:
-        """The same for a future that is done already."""
+        """Return the value of a future that is done, or raise its exception.
+
+        Raises:
+            RuntimeError: The future is not done yet.
+        """
         if not self.done():
             raise RuntimeError("the future is not done yet; call wait()")
         if self._error is not None:
@@ -50,21 +53,48 @@ class Future(Generic[T]):
         return value
 
     def set_result(self, result: T) -> None:
+        """Complete the future with a value, and run its callbacks.
+
+        Args:
+            result: The value.
+
+        Raises:
+            RuntimeError: The future is done already.
+        """
         self._complete(result, None)
 
     def set_exception(self, result: BaseException) -> None:
+        """Complete the future with an exception, and run its callbacks.
+
+        Args:
+            result: The exception that `wait` and `value` will raise.
+
+        Raises:
+            RuntimeError: The future is done already.
+        """
         if not isinstance(result, BaseException):
             raise TypeError(f"set_exception takes an exception, not {type(result).__name__}")
         self._complete(None, result)
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
-        """What the callback raises is logged."""
-        self._follow(callback, None)
+        """Call a function once the future is done.
+
+        Args:
+            callback: It is given this future. An exception that it raises is logged.
+        """
+        self._attach(callback, None)
 
     def then(self, callback: Callable[[Future[T]], U]) -> Future[U]:
-        """A future for what `callback(self)` returns or raises."""
-        chained: Future[U] = self._blank()
-        self._follow(callback, chained)
+        """Call a function once the future is done, and get a future for its outcome.
+
+        Args:
+            callback: It is given this future, and usually calls its `value`.
+
+        Returns:
+            A future for what the callback returns or raises.
+        """
+        chained: Future[U] = self._new_chained()
+        self._attach(callback, chained)
         return chained
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -80,7 +110,7 @@ class Future(Generic[T]):
         yield from woken.wait().__await__()
         return self.value()
 
-    def _blank(self) -> Future[Any]:
+    def _new_chained(self) -> Future[Any]:
         return Future()
 
     def _await(self, seconds: float | None) -> bool:
@@ -107,7 +137,7 @@ class Future(Generic[T]):
 
     def _complete(self, value: T | None, error: BaseException | None) -> None:
         if steps := self._settle(value, error):
-            self._take(steps)
+            self._run_callbacks(steps)
 
     def _settle(self, value: Any, error: BaseException | None) -> list[_Step]:
         with self._guard:
@@ -118,15 +148,17 @@ class Future(Generic[T]):
             self._pending.release()
         return steps
 
-    def _follow(self, callback: Callable[[Future[T]], object], chained: Future[Any] | None) -> None:
+    def _attach(self, callback: Callable[[Future[T]], object], chained: Future[Any] | None) -> None:
         with self._guard:
             if self._callbacks is not None:
                 self._callbacks.append((callback, chained))
                 return
-        self._take([(callback, chained)])
+        self._run_callbacks([(callback, chained)])
 
-    def _take(self, steps: list[_Step]) -> None:
-        """A loop, so that a chain may be longer than the recursion limit.
+    def _run_callbacks(self, steps: list[_Step]) -> None:
+        """Run callbacks, and those of the futures that they complete.
+
+        This is a loop, so that a chain of futures may be longer than the recursion limit.
 
         Ctrl-C or `sys.exit` in a callback still ends the main thread, but never one of ours.
         """
@@ -152,7 +184,21 @@ class Future(Generic[T]):
 
 
 def wait_all(futures: Iterable[Future[T]]) -> list[T]:
-    """The values, in order. If any failed, the first error is raised once all are done."""
+    """Wait for several futures.
+
+    Args:
+        futures: The futures.
+
+    Returns:
+        Their values, in the same order.
+
+    Raises:
+        Exception: That of the first future that failed, once all are done.
+
+    Example:
+        >>> rpc.wait_all([rpc.rpc_async("worker1", abs, (-n,)) for n in range(3)])
+        [0, 1, 2]
+    """
     futures = list(futures)
     for future in futures:
         future._await(None)

@@ -27,12 +27,28 @@ def launch(
     *,
     timeout: Timeout | None = None,
 ) -> list[T]:
-    """Run `fn(*args, **kwargs)` on each rank with the default group ready; return the results.
+    """Run a function on several new processes that form a group, and return its results.
 
-    `fn` may be a closure, or come from a notebook. The first rank to fail ends the job and raises
-    `ProcessFailedError`; a job that outlasts `timeout` is ended with `DistTimeoutError`::
+    Args:
+        fn: The function, which may be a closure or come from a notebook. The default group is ready
+            when it starts.
+        nprocs: The number of ranks.
+        args: Positional arguments for `fn`. Each rank gets a copy.
+        kwargs: Keyword arguments for `fn`.
+        timeout: Seconds or a `timedelta` for the whole job; no limit if None.
 
-        dist.launch(lambda: dist.get_rank() ** 2, 4)  # [0, 1, 4, 9]
+    Returns:
+        What `fn` returned on each rank, in rank order.
+
+    Raises:
+        ProcessFailedError: A rank raised or died. The job has been ended, and the error holds that
+            rank's traceback.
+        DistTimeoutError: The job outlasted `timeout`, and has been ended.
+        TypeError: The function or its arguments cannot be pickled.
+
+    Example:
+        >>> dist.launch(lambda: dist.get_rank() ** 2, 3)
+        [0, 1, 4]
     """
     seconds = math.inf if timeout is None else to_seconds(timeout)
     with started(Task(fn, args, kwargs or {}, with_group=True), nprocs) as job:
@@ -49,7 +65,21 @@ def launch(
 def spawn(
     fn: Callable[..., object], args: Sequence[Any] = (), nprocs: int = 1, join: bool = True
 ) -> None:
-    """Run `fn(rank, *args)` on each rank, with the environment set for `init_process_group()`."""
+    """Run a function on several new processes, as `torch.multiprocessing.spawn` does.
+
+    No group is formed, but the environment is set so that `init_process_group()` needs no
+    arguments.
+
+    Args:
+        fn: The function, which is called as `fn(rank, *args)`. It may be a closure.
+        args: Further arguments for `fn`. Each rank gets a copy.
+        nprocs: The number of ranks.
+        join: Must be true, since this function always waits for the ranks.
+
+    Raises:
+        ProcessFailedError: A rank raised or died. The job has been ended, and the error holds that
+            rank's traceback.
+    """
     if not join:
         raise ValueError("spawn always waits for its ranks; call it from a thread to go on")
     with started(Task(fn, args, {}, with_group=False, with_result=False), nprocs) as job:

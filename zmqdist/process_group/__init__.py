@@ -1,6 +1,7 @@
 """A process group: the Python around one native engine, which runs the group's calls.
 
 group.py             the public `ProcessGroup`
+member.py            `Member`, the group as the other packages of zmqdist use it
 options.py           its settings
 bootstrap.py         forms a group through a store
 communicator.py      owns the engine and answers its hooks
@@ -10,5 +11,6 @@ checks.py            converts unusual arguments, and says what is wrong with the
 failure_detector.py  decides that a wait is hopeless, and whose fault that is
 mismatch.py          says who passed what when the ranks' calls differ
 work.py              what an asynchronous call returns
-object_exchange.py   moves pickled objects
+object_exchange.py   collectives on pickled objects
+object_messages.py   sends and receives of pickled objects
 """

@@ -7,21 +7,34 @@ from typing import Any, NoReturn
 
 from zmqdist.base.units import Timeout
 from zmqdist.host import folder
-from zmqdist.host.lifetime import Closer, Stage
-from zmqdist.process_group.bootstrap import JobContext, bootstrap
-from zmqdist.process_group.options import Options, settle
+from zmqdist.process_group.member import Member
+from zmqdist.process_group.options import Options, resolve_options
 from zmqdist.rendezvous.init_method import RendezvousParams, check_rank
 from zmqdist.store.foreign import adapt
 
 
 class ProcessGroup:
-    """Usually made by `init_process_group` or `new_group`, but any store will do::
+    """A set of ranks that call collectives together.
 
-        group = dist.ProcessGroup(dist.FileStore("/tmp/job"), rank, size)
-        dist.all_reduce(array, group=group)
+    A group usually comes from `init_process_group` or `new_group`. Calling this class forms one
+    that needs no default group. Every member calls it, and its ranks are their own global ranks.
 
-    Such a group stands alone: its ranks are their own global ranks. The fourth argument may be a
-    timeout or a `ProcessGroup.Options`.
+    Args:
+        store: A store that all the members share.
+        rank: This process's rank, from 0.
+        size: The number of ranks.
+        options: A `ProcessGroup.Options`, or a timeout.
+        timeout: Seconds or a `timedelta` that bound every wait for another rank.
+        shm_threshold: Payloads below this size go through ZeroMQ instead of shared memory.
+
+    Raises:
+        PeerFailedError: A rank died before the group had formed.
+        DistTimeoutError: A rank did not arrive in time.
+
+    Example:
+        >>> group = dist.ProcessGroup(dist.HashStore(), rank=0, size=1)
+        >>> dist.all_gather_values("alone", group=group)
+        ['alone']
     """
 
     def __init__(
@@ -39,65 +52,47 @@ class ProcessGroup:
         params = RendezvousParams(adapt(store), operator.index(rank), operator.index(size))
         check_rank(params.rank, params.size)
         folder.sweep()
-        settings = settle(options, timeout, shm_threshold)
-        self._join(
-            params, tuple(range(params.size)), "standalone", "group", settings, None, "zmqdist"
-        )
+        settings = resolve_options(options, timeout, shm_threshold)
+        ranks = tuple(range(params.size))
+        self._member = Member(params, ranks, settings, name="standalone", topic="group")
+        self.group_name = self._member.name
 
     def rank(self) -> int:
-        """This process's rank within the group."""
-        return self._rank
+        """Return this process's rank within the group."""
+        return self._member.rank
 
     def size(self) -> int:
-        return len(self._global_ranks)
+        """Return the number of ranks in the group."""
+        return self._member.size
 
     def name(self) -> str:
-        """The backend's name, as in torch."""
-        return self._backend
+        """Return the backend name that the group was formed with, as torch does."""
+        return self._member.backend
 
     def __repr__(self) -> str:
-        return f"<ProcessGroup {self.group_name!r}, rank {self._rank} of {self.size()}>"
+        return f"<ProcessGroup {self.group_name!r}, rank {self._member.rank} of {self.size()}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a ProcessGroup belongs to one process, and cannot be pickled or copied")
-
-    @classmethod
-    def _formed(cls, *arguments: Any) -> ProcessGroup:
-        group = cls.__new__(cls)
-        group._join(*arguments)
-        return group
-
-    def _join(
-        self,
-        params: RendezvousParams,
-        global_ranks: tuple[int, ...],
-        name: str,
-        topic: str,
-        options: Options,
-        job: JobContext | None,
-        backend: str,
-    ) -> None:
-        self.group_name = name
-        self._rank, self._global_ranks = params.rank, global_ranks
-        self._options, self._backend = options, backend
-        self._job = job or JobContext(params.store)
-        self._communicator = communicator = bootstrap(
-            params, global_ranks, name, topic, options, self._job
-        )
-        self._engine = communicator.engine
-        self._closer = Closer(self, Stage.GROUPS, communicator.close, communicator.disown)
-
-    def _destroy(self) -> None:
-        try:
-            if not self._communicator.detector.failure:
-                self._communicator.drain()
-        finally:
-            self._closer()
 
     Options = Options
 
 
 class ProcessGroupGloo(ProcessGroup):
-    """For scripts written for torch: the same group and the same options under gloo's names."""
+    """`ProcessGroup` under the name that torch gives gloo's groups, with the same arguments.
+
+    `ProcessGroupGloo._Options()` has a writable `_timeout`, and a `_threads` that has no effect.
+    """
 
     _Options = Options
+
+
+def member_of(group: ProcessGroup) -> Member:
+    return group._member
+
+
+def public_group(member: Member) -> ProcessGroup:
+    """The object that users get for a group that has been formed already."""
+    group = ProcessGroup.__new__(ProcessGroup)
+    group._member, group.group_name = member, member.name
+    return group

@@ -1,8 +1,8 @@
 """Moves pickled objects between the ranks of a group, whatever their sizes.
 
 In one round each rank tells the others what it has: small objects themselves, the sizes of larger
-ones, or that it has failed. Only if some are large do further rounds move each rank's pickle
-stream, and then its arrays one by one.
+ones, or that it has failed. Only if some are large do further rounds move each rank's manifest, and
+then its arrays one by one.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ import numpy as np
 
 from zmqdist.base.arrays import Array
 from zmqdist.errors import DistBackendError
-from zmqdist.process_group.group import ProcessGroup
+from zmqdist.process_group.member import Member
+from zmqdist.serialization.manifest import read_manifest, to_parts
 from zmqdist.serialization.pickling import Packed, pack, unpack
 
 NOTHING: Any = object()
@@ -34,49 +35,51 @@ _Received = bytes | Packed
 """A whole pickle stream, one with its buffers, or `_NONE`."""
 
 
-def broadcast(group: ProcessGroup, operation: str, value: Any, root: int, keep_own: bool) -> Any:
+def broadcast(member: Member, operation: str, value: Any, root: int, keep_own: bool) -> Any:
     """The root's value. The root itself gets a copy only with `keep_own`."""
-    is_root = root == group._rank
-    received = _publish(group, operation, value if is_root else NOTHING, keep_own)[root]
+    is_root = root == member.rank
+    received = _publish(member, operation, value if is_root else NOTHING, keep_own)[root]
     if is_root and not keep_own:
         return NOTHING
     return loads(received) if isinstance(received, bytes) else unpack(*received)
 
 
-def all_gather(group: ProcessGroup, operation: str, value: Any) -> list[Any]:
+def all_gather(member: Member, operation: str, value: Any) -> list[Any]:
     """Every rank's value."""
-    received = _publish(group, operation, value, True)
+    received = _publish(member, operation, value, True)
     return [loads(each) if isinstance(each, bytes) else unpack(*each) for each in received]
 
 
-def all_to_all(group: ProcessGroup, operation: str, values: Sequence[Any]) -> list[Any]:
+def all_to_all(member: Member, operation: str, values: Sequence[Any]) -> list[Any]:
     """Send `values[i]` to rank i; return what each rank sent to this one."""
     parts: list[list[Array]] = []
     error = None
     try:
-        same_program, limit = group._job.same_program, group._communicator.first_round_limit
+        same_program, limit = member.job.same_program, member.communicator.first_round_limit
         packed = [(_NONE, []) if v is NOTHING else pack(v, same_program) for v in values]
         small = all(s is _NONE or (not buffers and len(s) <= limit) for s, buffers in packed)
         head = _STREAMS + marshal.dumps([stream for stream, _ in packed]) if small else b""
-        if not small or len(head) > group._communicator.sizes.mailbox:
+        if not small or len(head) > member.communicator.sizes.mailbox:
             parts = [_parts(each) for each in packed]
             head = _SIZES + b"".join(map(_sizes, parts))
     except Exception as raised:
         head, error = _failure(raised), raised
 
-    rest = functools.partial(_all_to_all_rest, group, operation, parts, error)
-    received = group._communicator.all_gather_bytes(operation, head, head[:1] != _STREAMS, rest)
-    return [_unpack(each if type(each) is tuple else _own_stream(group, each)) for each in received]
+    rest = functools.partial(_all_to_all_rest, member, operation, parts, error)
+    received = member.communicator.all_gather_bytes(operation, head, head[:1] != _STREAMS, rest)
+    return [
+        _unpack(each if type(each) is tuple else _own_stream(member, each)) for each in received
+    ]
 
 
-def _publish(group: ProcessGroup, operation: str, value: Any, keep_own: bool) -> list[_Received]:
+def _publish(member: Member, operation: str, value: Any, keep_own: bool) -> list[_Received]:
     """Send `value` to every rank; return what each sent."""
-    communicator, head, more = group._communicator, _NONE, False
+    communicator, head, more = member.communicator, _NONE, False
     own: list[Array] = []
     error = None
     if value is not NOTHING:
         try:
-            head, buffers = packed = pack(value, group._job.same_program)
+            head, buffers = packed = pack(value, member.job.same_program)
             if buffers or len(head) > communicator.first_round_limit:
                 own = _parts(packed)
                 head, more = _SIZES + _sizes(own), True
@@ -84,23 +87,23 @@ def _publish(group: ProcessGroup, operation: str, value: Any, keep_own: bool) ->
             head, more, error = _failure(raised), True, raised
 
     def rest(heads: list[bytes]) -> list[_Received] | Exception:
-        return _publish_rest(group, operation, own, keep_own, error, heads)
+        return _publish_rest(member, operation, own, keep_own, error, heads)
 
     received: list[_Received] = communicator.all_gather_bytes(operation, head, more, rest)
     return received
 
 
 def _publish_rest(
-    group: ProcessGroup,
+    member: Member,
     operation: str,
     own: list[Array],
     keep_own: bool,
     error: Exception | None,
     heads: list[bytes],
 ) -> list[_Received] | Exception:
-    if failure := _failures(group, operation, heads, error):
+    if failure := _failures(member, operation, heads, error):
         return failure
-    engine, rank = group._engine, group._rank
+    engine, rank = member.engine, member.rank
     senders = [source for source, head in enumerate(heads) if head[:1] == _SIZES]
 
     def move(step: int, outputs: list[Array]) -> None:
@@ -119,30 +122,30 @@ def _publish_rest(
 
 
 def _all_to_all_rest(
-    group: ProcessGroup,
+    member: Member,
     operation: str,
     parts: list[list[Array]],
     error: Exception | None,
     heads: list[bytes],
 ) -> list[_Received] | Exception:
-    if failure := _failures(group, operation, heads, error):
+    if failure := _failures(member, operation, heads, error):
         return failure
 
     def move(step: int, outputs: list[Array]) -> None:
         inputs = [p[step] if step < len(p) else _EMPTY for p in parts or [[]] * len(heads)]
-        group._engine.all_to_all(outputs, inputs, False)
+        member.engine.all_to_all(outputs, inputs, False)
 
     table = [
         list(_SIZE.iter_unpack(head[1:])) if head[:1] == _SIZES else [(0, 0)] * len(heads)
         for head in heads
     ]
     most_buffers = max(count for row in table for _, count in row)
-    moved = _move([row[group._rank] for row in table], most_buffers, move, None)
+    moved = _move([row[member.rank] for row in table], most_buffers, move, None)
     return [packed or head for head, packed in zip(heads, moved, strict=True)]
 
 
-def _own_stream(group: ProcessGroup, head: bytes) -> bytes:
-    return marshal.loads(head[1:])[group._rank] if head[:1] == _STREAMS else _NONE
+def _own_stream(member: Member, head: bytes) -> bytes:
+    return marshal.loads(head[1:])[member.rank] if head[:1] == _STREAMS else _NONE
 
 
 def _unpack(received: _Received) -> Any:
@@ -156,11 +159,11 @@ def _failure(error: Exception) -> bytes:
 
 
 def _failures(
-    group: ProcessGroup, operation: str, heads: list[bytes], own: Exception | None
+    member: Member, operation: str, heads: list[bytes], own: Exception | None
 ) -> Exception | None:
     failures = [
         f"rank {rank} could not pickle its object ({head[1:].decode(errors='replace')})"
-        for rank, head in zip(group._global_ranks, heads, strict=True)
+        for rank, head in zip(member.global_ranks, heads, strict=True)
         if head[:1] == _FAILED
     ]
     if not failures:
@@ -171,12 +174,7 @@ def _failures(
 
 
 def _parts(packed: Packed) -> list[Array]:
-    """The manifest, which is the buffers' sizes and then the stream; and the buffers."""
-    stream, buffers = packed
-    if stream is _NONE:
-        return []
-    lengths = struct.pack(f"<{len(buffers)}Q", *map(len, buffers))
-    return [np.frombuffer(part, np.uint8) for part in (memoryview(lengths + stream), *buffers)]
+    return [] if packed[0] is _NONE else to_parts(packed)
 
 
 def _sizes(parts: list[Array]) -> bytes:
@@ -189,15 +187,22 @@ def _move(
     move: Callable[[int, list[Array]], None],
     skipped: int | None,
 ) -> list[Packed | None]:
+    """Move the manifests, and then every rank's first buffer, its second, and so on.
+
+    `sizes` has each source's manifest length and number of buffers. `move(step, outputs)` makes one
+    collective. No memory is allocated for the buffers of the source `skipped`.
+    """
     manifests: list[Array] = [np.empty(size, np.uint8) for size, _ in sizes]
     move(0, manifests)
-    buffers: list[list[Any]] = []
-    for source, (manifest, (_, count)) in enumerate(zip(manifests, sizes, strict=True)):
-        lengths = np.frombuffer(manifest, "<u8", count) if source != skipped else ()
-        buffers.append([np.empty(int(length), np.uint8) for length in lengths])
+    received: list[Packed | None] = []
+    for source, manifest in enumerate(manifests):
+        if len(manifest) and source != skipped:
+            stream, lengths = read_manifest(manifest)
+            buffers: list[Any] = [np.empty(length, np.uint8) for length in lengths]
+            received.append((stream, buffers))
+        else:
+            received.append(None)
+    outputs: list[list[Any]] = [packed[1] if packed else [] for packed in received]
     for index in range(most_buffers):
-        move(1 + index, [own[index] if index < len(own) else _EMPTY for own in buffers])
-    return [
-        (manifest[8 * count :].tobytes(), own) if size else None
-        for manifest, (size, count), own in zip(manifests, sizes, buffers, strict=True)
-    ]
+        move(1 + index, [own[index] if index < len(own) else _EMPTY for own in outputs])
+    return received

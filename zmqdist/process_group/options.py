@@ -11,7 +11,14 @@ DEFAULT_TIMEOUT = 1800.0
 
 
 class Options:
-    """Pass as `pg_options`. An explicit `timeout=` or `shm_threshold=` argument wins over it."""
+    """A group's settings, to pass as `pg_options`.
+
+    An explicit `timeout=` or `shm_threshold=` argument overrides the setting here.
+
+    Args:
+        timeout: Seconds or a `timedelta` that bound every wait for another rank; 0 for no limit.
+        shm_threshold: Payloads below this size go through ZeroMQ; `ZMQDIST_SHM_THRESHOLD` if None.
+    """
 
     def __init__(
         self, timeout: Timeout = DEFAULT_TIMEOUT, shm_threshold: int | str | None = None
@@ -24,18 +31,22 @@ class Options:
 
     @property
     def seconds(self) -> float:
+        """The timeout in seconds, which is infinite if there is no limit."""
         return to_seconds(self._timeout)
 
     @property
     def threshold(self) -> int:
+        """The threshold in bytes, from this object, else the environment, else the default."""
         if self.shm_threshold is not None:
             return to_bytes(self.shm_threshold, "shm_threshold")
         threshold = shm_threshold_variable()
         return DEFAULT_THRESHOLD if threshold is None else threshold
 
 
-def settle(given: Any, timeout: Timeout | None, shm_threshold: int | str | None = None) -> Options:
-    """One checked copy of everything that a caller may have passed."""
+def resolve_options(
+    given: Any, timeout: Timeout | None, shm_threshold: int | str | None = None
+) -> Options:
+    """Merge `pg_options` with the arguments that override it, into a checked copy."""
     if given is None:
         options = Options()
     elif isinstance(given, Options):

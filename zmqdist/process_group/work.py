@@ -12,36 +12,48 @@ from zmqdist.errors import DistTimeoutError
 
 
 class Work(Request):
-    """An operation under way. Leave its arrays alone until it has completed.
+    """An asynchronous operation that is under way. Leave its arrays alone until it has completed.
 
-    `wait` and `is_completed` move the operation along in the calling thread. If nobody calls
-    them, a background thread does that.
+    `isend`, `irecv` and every collective with `async_op=True` return one. `wait` and `is_completed`
+    move the operation along in the calling thread. If nobody calls them, a background thread does.
 
     Example:
-        work = dist.all_reduce(gradients, async_op=True)
-        compute_something_else()
-        work.wait()
+        >>> gradients = np.ones(2)
+        >>> work = dist.all_reduce(gradients, async_op=True)  # on two ranks
+        >>> work.wait()
+        True
+        >>> gradients
+        array([2., 2.])
     """
 
     def is_success(self) -> bool:
-        """Whether the operation has completed without an error."""
+        """Return whether the operation has completed without an error."""
         return self.is_completed() and self.exception() is None
 
     def result(self) -> list[Any]:
-        """Wait, then return the arrays that were written."""
+        """Wait as `wait` does, and then return the list of the arrays that were written."""
         self.wait()
         return self._results()
 
     def get_future(self) -> Future[list[Any]]:
-        """A future for `result`. Its callbacks run on the group's background thread.
+        """Return a future for `result`. Its callbacks run on the group's background thread.
 
-        A callback may start collectives, and wait for other work. Attach it before the group's
+        A callback may start collectives, and may wait for other work. Attach it before the group's
         next call, so that its collectives take the same place in the order on every rank.
+
+        Example:
+            >>> future = dist.all_reduce(np.ones(2), async_op=True).get_future()  # on two ranks
+            >>> future.then(lambda done: done.value()[0] / 2).wait()
+            array([1., 1.])
         """
         return _WorkFuture(self)
 
     def source_rank(self) -> int:
-        """The group rank that a completed receive came from."""
+        """Return the group rank that a completed receive came from.
+
+        Raises:
+            ValueError: This is not a receive, or it has not completed.
+        """
         request = details(self)
         if not isinstance(request, Message):
             raise ValueError("only a receive has a source rank")
@@ -72,7 +84,7 @@ class _ChainedFuture(Future[Any]):
         finally:
             timer.cancel()
 
-    def _blank(self) -> Future[Any]:
+    def _new_chained(self) -> Future[Any]:
         return _ChainedFuture(self._work)
 
     def _await(self, seconds: float | None) -> bool:
@@ -103,10 +115,10 @@ class _WorkFuture(_ChainedFuture):
     def _settle(self, value: Any, error: BaseException | None) -> NoReturn:
         raise RuntimeError("only the operation itself can complete this future")
 
-    def _follow(self, callback: Callable[[Any], object], chained: Future[Any] | None) -> None:
+    def _attach(self, callback: Callable[[Any], object], chained: Future[Any] | None) -> None:
         def call_back() -> None:
             self.done()
-            self._take([(callback, chained)])
+            self._run_callbacks([(callback, chained)])
 
         if not self._work._add_callback(call_back):
             call_back()

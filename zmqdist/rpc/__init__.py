@@ -1,6 +1,15 @@
 """Calls between the workers of one machine, as in `torch.distributed.rpc`.
 
 The module can also be called: `zmqdist.rpc(to, func, args, kwargs, async_call=False)`.
+
+Its layers, each of which imports only those below it:
+
+legacy.py     the names from torch's first RPC release
+api.py        the public functions
+agent/        sends and serves calls
+rref/         remote references
+core/         workers, threads, futures, exceptions and control messages
+functions.py  the public `async_execution`
 """
 
 import importlib as _importlib
@@ -8,13 +17,13 @@ import sys as _sys
 import types as _types
 
 from zmqdist.base.futures import wait_all
-from zmqdist.rpc import first_spelling as _first_spelling
 from zmqdist.rpc import functions
+from zmqdist.rpc import legacy as _legacy
 from zmqdist.rpc.api import get_worker_info, init_rpc, remote, rpc_async, rpc_sync, shutdown
-from zmqdist.rpc.future import Future
-from zmqdist.rpc.options import RpcBackendOptions
-from zmqdist.rpc.rref import RRef
-from zmqdist.rpc.workers import WorkerInfo
+from zmqdist.rpc.core.future import Future
+from zmqdist.rpc.core.options import RpcBackendOptions
+from zmqdist.rpc.core.workers import WorkerInfo
+from zmqdist.rpc.rref.rref import RRef
 
 TensorPipeRpcBackendOptions = RpcBackendOptions
 
@@ -36,7 +45,7 @@ __all__ = [
 
 
 class _CallableModule(_types.ModuleType):
-    __call__ = staticmethod(_first_spelling.rpc)
+    __call__ = staticmethod(_legacy.rpc)
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         """Closures that use the module get pickled, and cloudpickle knows only plain modules."""

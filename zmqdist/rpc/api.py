@@ -1,4 +1,4 @@
-"""Starting, calling and stopping."""
+"""The public functions that start RPC, make calls, and stop it."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from zmqdist.api import groups
 from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.host.threads import threads_are_green
 from zmqdist.rendezvous.init_method import resolve_init_method
-from zmqdist.rpc import crew, current
-from zmqdist.rpc.agent import Agent
-from zmqdist.rpc.future import Future
-from zmqdist.rpc.options import RpcBackendOptions, check_backend
-from zmqdist.rpc.rref import RRef
-from zmqdist.rpc.workers import WorkerInfo, check_name
+from zmqdist.rpc.agent.agent import Agent, current_agent
+from zmqdist.rpc.core import thread_pool
+from zmqdist.rpc.core.future import Future
+from zmqdist.rpc.core.options import RpcBackendOptions, check_backend
+from zmqdist.rpc.core.workers import WorkerInfo, check_name
+from zmqdist.rpc.rref.rref import RRef
 from zmqdist.store.base import Store
 
 T = TypeVar("T")
@@ -33,12 +33,29 @@ def init_rpc(
     world_size: int | None = None,
     rpc_backend_options: RpcBackendOptions | None = None,
 ) -> None:
-    """Become the worker called `name`, and wait for the others.
+    """Make this process a named worker, and wait until all the others have done the same.
 
-    The rank and size come from the arguments, else the default group, else the URL or the
-    environment: under `zmqdist run`, a name is all that is needed.
+    From then on it serves calls in background threads. Under `zmqdist run` or `launch`, a name is
+    all that is needed.
+
+    Args:
+        name: 1 to 127 of the characters `A-Za-z0-9_:-`, different on every worker.
+        backend: Ignored, if it is one of torch's RPC backends.
+        rank: This worker's id; from the default group, the URL or `RANK` unless given.
+        world_size: The number of workers; found in the same way unless given.
+        rpc_backend_options: An `RpcBackendOptions`.
+
+    Raises:
+        RuntimeError: RPC is running already, or the name is not allowed or not unique.
+        DistTimeoutError: A worker did not arrive within the RPC timeout, or 60 s if that is longer.
+
+    Example:
+        >>> rpc.init_rpc(f"worker{dist.get_rank()}")
+        >>> rpc.rpc_sync("worker1", max, (3, 4))
+        4
+        >>> rpc.shutdown()
     """
-    if current.agent:
+    if current_agent.value:
         raise RuntimeError("RPC is already initialized; call shutdown() first")
     if threads_are_green() or not hasattr(select, "epoll"):
         raise RuntimeError(
@@ -67,34 +84,39 @@ def init_rpc(
     seconds = max(to_seconds(options.rpc_timeout), _LEAST_START_SECONDS)
     params = resolve_init_method(url, store, rank, size, seconds)
     try:
-        current.agent = Agent(name, params, options, seconds)
+        agent = Agent(name, params, options, seconds)
     finally:
         if store is None:
             params.store._release()
-    current.agent.crew.start()
+    agent.start()
 
 
 def shutdown(graceful: bool = True, timeout: Timeout = 0) -> None:
-    """Stop this worker. If `graceful`, first keep serving until every worker has called this and
-    no call is under way anywhere. Workers that have died are not waited for."""
-    agent, seconds = current.require(), to_seconds(timeout)
-    agent.refuse_if_nested()
+    """Stop this worker. Every worker should call this before it ends.
+
+    Args:
+        graceful: First keep serving until every live worker has called `shutdown` and no call is
+            under way anywhere. If false, stop at once and fail the open calls.
+        timeout: Seconds or a `timedelta` for that wait; 0 for no limit.
+
+    Raises:
+        DistTimeoutError: The timeout passed. The worker has stopped all the same.
+        RuntimeError: RPC is not running, or a handler asked for a graceful shutdown.
+    """
+    agent, seconds = current_agent.require(), to_seconds(timeout)
+    agent.client.refuse_if_nested()
     if graceful:
         refuse_in_handler()
     try:
         if graceful:
-            agent.quiet.wait(seconds)
+            agent.termination.wait(seconds)
     finally:
         agent.close()
-        if current.agent is agent:  # a forked child's, or one that another thread is closing
-            current.agent = None
 
 
 def refuse_in_handler() -> None:
-    if crew.is_serving():
-        raise RuntimeError(
-            "a handler cannot wait for the job to be quiet, since it is a call itself"
-        )
+    if thread_pool.is_serving():
+        raise RuntimeError("a handler cannot wait for all calls to end, since it is a call itself")
 
 
 def rpc_sync(
@@ -104,14 +126,31 @@ def rpc_sync(
     kwargs: Kwargs = None,
     timeout: Timeout = -1,
 ) -> T:
-    """Run `func(*args, **kwargs)` on a worker, and return its result or raise its exception::
+    """Run a function on a worker, and wait for its result.
 
-        rpc.rpc_sync("worker1", np.add, args=(a, b))
+    Args:
+        to: The worker's name, id or `WorkerInfo`. It may be this worker.
+        func: The function to run there. A closure or a lambda travels by value.
+        args: Its positional arguments, as a tuple. They are copied before this call returns.
+        kwargs: Its keyword arguments.
+        timeout: Seconds or a `timedelta`; -1 for the `rpc_timeout` option, 0 for no limit.
 
-    A `timeout` of -1 is the agent's default, and 0 is no limit.
+    Returns:
+        A copy of what the function returned.
+
+    Raises:
+        Exception: Whatever the function raised, with the worker's traceback in its text.
+        DistTimeoutError: The timeout passed. The function is not stopped.
+        PeerFailedError: The worker has died or shut down.
+        RuntimeError: RPC is not running.
+        ValueError: There is no such worker.
+
+    Example:
+        >>> rpc.rpc_sync("worker1", np.add, args=(np.arange(3), 10))
+        array([10, 11, 12])
     """
-    agent = current.require()
-    result: T = agent.call_blocking(*_checked(agent, to, func, args, kwargs, timeout))
+    agent = current_agent.require()
+    result: T = agent.client.call_sync(*_checked(agent, to, func, args, kwargs, timeout))
     return result
 
 
@@ -122,9 +161,29 @@ def rpc_async(
     kwargs: Kwargs = None,
     timeout: Timeout = -1,
 ) -> Future[T]:
-    """The same, returning a future. The arguments have been copied by the time it returns."""
-    agent = current.require()
-    return agent.call(*_checked(agent, to, func, args, kwargs, timeout))
+    """Start a function on a worker, and return at once with a future for its result.
+
+    Args:
+        to: The worker's name, id or `WorkerInfo`. It may be this worker.
+        func: The function to run there. A closure or a lambda travels by value.
+        args: Its positional arguments, as a tuple. They are copied before this call returns.
+        kwargs: Its keyword arguments.
+        timeout: Seconds or a `timedelta`; -1 for the `rpc_timeout` option, 0 for no limit.
+
+    Returns:
+        A `Future`, whose `wait` returns or raises what `rpc_sync` would.
+
+    Raises:
+        RuntimeError: RPC is not running.
+        ValueError: There is no such worker.
+
+    Example:
+        >>> future = rpc.rpc_async("worker1", pow, args=(2, 10))
+        >>> future.wait()
+        1024
+    """
+    agent = current_agent.require()
+    return agent.client.call_async(*_checked(agent, to, func, args, kwargs, timeout))
 
 
 def remote(
@@ -134,15 +193,50 @@ def remote(
     kwargs: Kwargs = None,
     timeout: Timeout = -1,
 ) -> RRef[T]:
-    """The same, leaving the result on that worker and returning a reference to it at once."""
-    agent = current.require()
-    return agent.create(*_checked(agent, to, func, args, kwargs, timeout))
+    """Start a function on a worker, and leave its result there.
+
+    Args:
+        to: The worker's name, id or `WorkerInfo`. It may be this worker.
+        func: The function to run there. A closure or a lambda travels by value.
+        args: Its positional arguments, as a tuple. They are copied before this call returns.
+        kwargs: Its keyword arguments.
+        timeout: Seconds or a `timedelta`; -1 for the `rpc_timeout` option, 0 for no limit.
+
+    Returns:
+        An `RRef` to the result, at once. If the function raises, so does any use of the RRef.
+
+    Raises:
+        RuntimeError: RPC is not running.
+        ValueError: There is no such worker.
+
+    Example:
+        >>> zeros = rpc.remote("worker1", np.zeros, args=(2,))
+        >>> zeros.to_here()
+        array([0., 0.])
+    """
+    agent = current_agent.require()
+    return agent.client.call_remote(*_checked(agent, to, func, args, kwargs, timeout))
 
 
 def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
-    """That worker's name and id, or this one's."""
-    roster = current.require().roster
-    return (roster.me if worker_name is None else roster.find(worker_name)).info
+    """Look up a worker's name and id.
+
+    Args:
+        worker_name: A worker's name or id; this worker if None.
+
+    Returns:
+        A `WorkerInfo`.
+
+    Raises:
+        RuntimeError: RPC is not running.
+        ValueError: There is no such worker.
+
+    Example:
+        >>> rpc.get_worker_info("worker1")
+        WorkerInfo(name='worker1', id=1)
+    """
+    workers = current_agent.require().workers
+    return (workers.me if worker_name is None else workers.find(worker_name)).info
 
 
 def _checked(
@@ -154,4 +248,4 @@ def _checked(
         raise TypeError(f"args must be a tuple, not {type(args).__name__}; one argument is (x,)")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    return agent.roster.find(to), func, args or (), kwargs or {}, agent.seconds_for(timeout)
+    return agent.workers.find(to), func, args or (), kwargs or {}, agent.client.seconds_for(timeout)

@@ -1,4 +1,4 @@
-"""Handlers that answer later."""
+"""Lets a handler return a future, so that no thread waits for its result."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -7,19 +7,29 @@ from typing import Any, NamedTuple
 __all__ = ["async_execution"]
 
 
-class Later(NamedTuple):
-    """A handler's answer will be this future's."""
+class DeferredResult(NamedTuple):
+    """Returned by a handler whose reply is to be this future's value, once it has one."""
 
     future: Any
 
 
 def async_execution(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a function that returns a future. Its caller gets the future's value, and no thread
-    waits meanwhile::
+    """Mark a function that returns a future, so that an RPC to it gives that future's value.
 
-        @rpc.functions.async_execution
-        def relay(x):
-            return rpc.rpc_async("other", square, (x,))
+    No thread on the callee waits for the future meanwhile.
+
+    Args:
+        fn: A function or method that returns a `Future`.
+
+    Returns:
+        The marked function.
+
+    Example:
+        >>> @rpc.functions.async_execution
+        ... def relay(x):
+        ...     return rpc.rpc_async("worker0", pow, (x, 2))
+        >>> rpc.rpc_sync("worker1", relay, (3,))
+        9
     """
 
     @functools.wraps(fn)
@@ -31,6 +41,7 @@ def async_execution(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a handler. The future of one that is marked comes back as a `DeferredResult`."""
     result = function(*args, **kwargs)
     if getattr(function, "_answers_later", False) is not True:
         return result
@@ -38,4 +49,4 @@ def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
         raise TypeError(
             f"an async_execution function must return a Future, not {type(result).__name__}"
         )
-    return Later(result)
+    return DeferredResult(result)

@@ -18,82 +18,201 @@ AnyStore = TypeVar("AnyStore", bound="Store")
 
 
 class Store:
-    """Keys and values shared between processes. Safe to use from several threads.
+    """The base class of the stores, which hold keys and values that processes share.
 
-    Keys and values go in as `str` or `bytes`; values come out as `bytes`::
+    Keys and values go in as `str` or `bytes`, and values come out as `bytes`. Any thread may use a
+    store. Each method is atomic, and raises `DistNetworkError` if the store's server has gone.
 
-        store.set("epoch", "3")
-        store.get("epoch")  # b"3", as soon as anybody has set it
+    Example:
+        >>> store = dist.HashStore()
+        >>> store.set("epoch", "3")
+        >>> store.get("epoch")
+        b'3'
     """
 
     _seconds = DEFAULT_TIMEOUT
     _is_clone = False
 
     def set(self, key: Text, value: Text) -> None:
+        """Set a key, replacing any value that it has.
+
+        Args:
+            key: The key.
+            value: Its new value.
+        """
         self._call("set", [_key(key)], [_value(value)])
 
     def get(self, key: Text) -> bytes:
-        """Block until the key is there; `DistStoreError` after the store's timeout."""
+        """Read a key, waiting until somebody has set it.
+
+        Args:
+            key: The key.
+
+        Returns:
+            Its value.
+
+        Raises:
+            DistStoreError: The store's timeout passed.
+        """
         value: bytes = self._call("get", [_key(key)], [])[0]
         return value
 
     def multi_set(self, keys: Iterable[Text], values: Iterable[Text]) -> None:
+        """Set several keys at once.
+
+        Args:
+            keys: The keys.
+            values: A value for each.
+        """
         names, contents = _keys(keys), [_value(value) for value in _listed(values, "values")]
         if len(names) != len(contents):
             raise ValueError(f"multi_set got {len(names)} keys but {len(contents)} values")
         self._call("set", names, contents)
 
     def multi_get(self, keys: Iterable[Text]) -> list[bytes]:
+        """Read several keys at once, waiting until all have been set.
+
+        Args:
+            keys: The keys.
+
+        Returns:
+            Their values, in the same order.
+
+        Raises:
+            DistStoreError: The store's timeout passed.
+        """
         return list(self._call("get", _keys(keys), []))
 
     def append(self, key: Text, value: Text) -> None:
+        """Add bytes to the end of a key's value. A missing key counts as empty.
+
+        Args:
+            key: The key.
+            value: The bytes to add.
+        """
         self._call("append", [_key(key)], [_value(value)])
 
     def add(self, key: Text, amount: int) -> int:
-        """Add to a counter that is kept as decimal text and starts at 0; return the sum."""
+        """Add to a counter, which is kept as decimal text. A missing key counts as 0.
+
+        Args:
+            key: The key.
+            amount: The whole number to add, which may be negative.
+
+        Returns:
+            The sum.
+
+        Raises:
+            DistStoreError: The value is not a number, or the sum does not fit in 64 bits.
+        """
         amount = operator.index(amount)
         if not -(2**63) <= amount < 2**63:
             raise ValueError(f"the amount {amount} does not fit in 64 bits")
         return int(self._call("add", [_key(key)], [], amount))
 
     def compare_set(self, key: Text, expected_value: Text, desired_value: Text) -> bytes:
-        """Write if the key holds `expected_value` (empty, if missing); return the value afterwards.
+        """Set a key only if it has the expected value.
 
-        For a key that stays missing, that is `expected_value`.
+        Args:
+            key: The key.
+            expected_value: The value that it must have. An empty one also matches a missing key.
+            desired_value: The value to write.
+
+        Returns:
+            The key's value afterwards, or `expected_value` if the key is still missing.
         """
         values = [_value(expected_value), _value(desired_value)]
         return bytes(self._call("compare_set", [_key(key)], values))
 
     def wait(self, keys: Iterable[Text], timeout: Timeout | None = None) -> None:
-        """Block until all the keys are there; `DistStoreError` lists those that are not."""
+        """Wait until all of several keys have been set.
+
+        Args:
+            keys: The keys.
+            timeout: Seconds or a `timedelta`; the store's timeout if None.
+
+        Raises:
+            DistStoreError: The timeout passed. The message lists the missing keys.
+        """
         self._call("wait", _keys(keys), [], timeout=timeout)
 
     def check(self, keys: Iterable[Text]) -> bool:
+        """Find out, without waiting, whether several keys have been set.
+
+        Args:
+            keys: The keys.
+
+        Returns:
+            True if all of them have.
+        """
         return bool(self._call("check", _keys(keys), []))
 
     def delete_key(self, key: Text) -> bool:
-        """True if the key existed."""
+        """Remove a key.
+
+        Args:
+            key: The key.
+
+        Returns:
+            True if it existed.
+        """
         return bool(self._call("delete_key", [_key(key)], []))
 
     def num_keys(self) -> int:
+        """Return the number of keys that have a value."""
         return int(self._call("num_keys", [""], []))
 
     def list_keys(self) -> list[str]:
+        """Return the keys that have a value."""
         return list(self._call("list_keys", [""], []))
 
     def queue_push(self, key: Text, value: Text) -> None:
-        """Queues are first in, first out, and apart from values with the same key."""
+        """Add an item to the end of a queue. A queue is separate from a value with the same key.
+
+        Args:
+            key: The queue's name.
+            value: The item.
+        """
         self._call("queue_push", [_key(key)], [_value(value)])
 
     def queue_pop(self, key: Text, block: bool = True) -> bytes:
-        """Without `block`, an empty queue raises `QueueEmptyError`."""
+        """Take the oldest item from a queue.
+
+        Args:
+            key: The queue's name.
+            block: Wait for an item if there is none.
+
+        Returns:
+            The item.
+
+        Raises:
+            QueueEmptyError: There is no item, and `block` is false.
+            DistStoreError: The store's timeout passed.
+        """
         return bytes(self._call("queue_pop", [_key(key)], [], int(bool(block))))
 
     def queue_len(self, key: Text) -> int:
+        """Count the items in a queue.
+
+        Args:
+            key: The queue's name.
+
+        Returns:
+            The number of items, which is 0 for a queue that has never been used.
+        """
         return int(self._call("queue_len", [_key(key)], []))
 
     def barrier(self, key: Text, world_size: int, timeout: Timeout | None = None) -> None:
-        """Block until `world_size` callers have come with this key, which may be used again."""
+        """Wait until several callers have arrived with the same key.
+
+        Args:
+            key: The barrier's name, which may be used again.
+            world_size: The number of callers.
+            timeout: Seconds or a `timedelta`; the store's timeout if None.
+
+        Raises:
+            DistStoreError: The timeout passed.
+        """
         if not 0 < operator.index(world_size) < 2**31:
             raise ValueError(f"world_size must be at least 1 and below 2**31, not {world_size}")
         full_count = self._call("arrive", [_key(key)], [], operator.index(world_size), timeout)
@@ -105,16 +224,21 @@ class Store:
         return timedelta(seconds=0 if math.isinf(self._seconds) else self._seconds)
 
     def set_timeout(self, timeout: Timeout) -> None:
+        """Change how long this store's reads and waits may block.
+
+        Args:
+            timeout: Seconds or a `timedelta`; 0 for no limit.
+        """
         self._seconds = to_seconds(timeout)
 
     def clone(self: AnyStore) -> AnyStore:
-        """Another handle on the same contents, with a timeout of its own. Closing it is a no-op."""
+        """Return another handle on the same contents, with its own timeout and a no-op `close`."""
         twin = copy.copy(self)
         twin._is_clone = True
         return twin
 
     def close(self) -> None:
-        """Let go now, rather than when the store is collected or the process ends."""
+        """Release the store now, rather than when it is collected or the process ends."""
 
     def __enter__(self: AnyStore) -> AnyStore:
         return self

@@ -17,11 +17,21 @@ from zmqdist.wire import endpoint as endpoints
 
 
 class ZmqStore(Store):
-    """A store at an `ipc://` or `tcp://` endpoint. The master serves it from a thread.
+    """A store that one process, its master, serves at a ZeroMQ endpoint.
 
-    Clients may start first. With `world_size`, the master waits here until the others have
-    connected, unless `wait_for_workers` is false. When the master drops its store or ends, the
-    server stays until its clients have gone; `close()` stops it at once.
+    Clients may start before the master. When the master drops its store or ends, the server stays
+    until its clients have gone. `close()` stops it at once.
+
+    Args:
+        endpoint: "ipc:///PATH" or "tcp://HOST:PORT".
+        world_size: The number of users, the master included, if the master should know of them.
+        is_master: Serve the store from a thread of this process. Exactly one user passes True.
+        timeout: Seconds or a `timedelta` for connecting, and for each read or wait.
+        wait_for_workers: With `world_size`, the master waits here until the others have connected.
+
+    Raises:
+        DistNetworkError: The master cannot listen there, or a client found no master in time.
+        DistStoreError: The master's clients did not connect in time.
     """
 
     def __init__(
@@ -46,6 +56,7 @@ class ZmqStore(Store):
             self._await_workers(self._server, workers)
 
     def close(self) -> None:
+        """Disconnect. On the master, also stop the server at once."""
         if self._is_clone:
             return
         if self._server:
@@ -73,10 +84,28 @@ class ZmqStore(Store):
 
 
 class TCPStore(ZmqStore):
-    """A `ZmqStore` that listens on one address only. Port 0 picks a free port::
+    """A store that one process, its master, serves on a TCP port. It has no authentication.
 
-    master = TCPStore("127.0.0.1", 0, is_master=True)
-    client = TCPStore("127.0.0.1", master.port)
+    Args:
+        host_name: The master's address. The master listens on that address only.
+        port: The master's port. With 0 the master picks a free one, which is then its `port`.
+        world_size: The number of users, the master included, if the master should know of them.
+        is_master: Serve the store from a thread of this process. Exactly one user passes True.
+        timeout: Seconds or a `timedelta` for connecting, and for each read or wait.
+        wait_for_workers: With `world_size`, the master waits here until the others have connected.
+        multi_tenant: Ignored; accepted for programs written for torch.
+        use_libuv: Ignored; accepted for programs written for torch.
+
+    Raises:
+        DistNetworkError: The master cannot listen there, or a client found no master in time.
+        DistStoreError: The master's clients did not connect in time.
+
+    Example:
+        >>> master = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        >>> client = dist.TCPStore("127.0.0.1", master.port)
+        >>> client.add("visitors", 1)
+        1
+        >>> master.close()
     """
 
     def __init__(

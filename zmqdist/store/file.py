@@ -39,10 +39,16 @@ T = TypeVar("T")
 
 
 class FileStore(Store):
-    """A store in a file that is missing or empty at first, and that its last user removes.
+    """A store in a file, which needs no server. Its last user removes the file.
 
-    With `world_size`, the file stays until that many users have come and gone. What a killed job
-    left in it is discarded.
+    What a killed job left in the file is discarded.
+
+    Args:
+        file_name: A path that is missing or empty at first, and the same for every user.
+        world_size: If given, the file stays until this many users have come and gone.
+
+    Raises:
+        DistStoreError: The file cannot be opened, or holds something else.
     """
 
     def __init__(self, file_name: str | os.PathLike[str], world_size: int = -1) -> None:
@@ -59,6 +65,7 @@ class FileStore(Store):
         return store
 
     def close(self) -> None:
+        """Stop using the file, and remove it if this was its last user."""
         if not self._is_clone:
             self._handle.close()
 

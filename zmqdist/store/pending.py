@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from zmqdist.errors import DistStoreError
 from zmqdist.store.protocol import Request
-from zmqdist.wire.router import Message, Origin
+from zmqdist.wire.channels import Message, Origin
 
 _MOST_PER_CONNECTION = 256
 

@@ -9,9 +9,13 @@ from zmqdist.store.protocol import Request, check_sizes
 
 
 class PrefixStore(Store):
-    """Sees only the keys of `store` that begin with `prefix` and a slash, and shares its timeout.
+    """A view of another store that puts a prefix and a slash before every key.
 
-    `store` may also be one of torch's.
+    It sees only the keys with that prefix, and shares the other store's timeout.
+
+    Args:
+        prefix: The prefix.
+        store: One of zmqdist's stores, or one of torch's.
     """
 
     def __init__(self, prefix: str, store: Any) -> None:
@@ -30,6 +34,7 @@ class PrefixStore(Store):
         self._inner._seconds = seconds
 
     def clone(self) -> "PrefixStore":
+        """Return another view of the same keys, with a timeout of its own."""
         twin = copy.copy(self)
         twin._inner = self._inner.clone()
         return twin

@@ -21,7 +21,7 @@ from zmqdist.store import protocol
 from zmqdist.store.pending import PendingRequest, PendingRequests
 from zmqdist.store.protocol import Request, StoreGoneError
 from zmqdist.store.table import Blocked, Table
-from zmqdist.wire.router import Delivery, Message, Router
+from zmqdist.wire.channels import Delivery, Message, Router
 
 LINGER_SECONDS = 10.0
 _LINGER_AFTER_EXCEPTION = 1.0  # enough for the others to read why a rendezvous failed
@@ -50,7 +50,12 @@ class Server(threading.Thread):
         if (earlier := running_at(endpoint)) and earlier.state is not State.SERVING:
             earlier.retire(within=0)
             earlier.join()
-        self._router = Router(endpoint, longest_frame=protocol.LONGEST_MESSAGE, backlog=_BACKLOG)
+        self._router = Router(
+            endpoint,
+            longest_frame=protocol.LONGEST_MESSAGE,
+            receive_backlog=_BACKLOG,
+            send_backlog=_BACKLOG,
+        )
         self.endpoint: str = self._router.endpoint
         self.state: State = State.SERVING
         self.absent_workers = expected_workers
@@ -148,14 +153,14 @@ class Server(threading.Thread):
         self._pending.remove(pending)
 
     def _answer(self, message: Message, request: Request, result: Any) -> None:
-        delivery = self._router.reply(message.envelope, [protocol.encode_result(result)])
+        delivery = self._router.send(message.envelope, [protocol.encode_result(result)])
         if delivery is not Delivery.SENT:
             _log.debug("nobody reads the reply to %r: %s", request.op, delivery.name)
             if request.op == "queue_pop":
                 self._table.put_back(request.keys[0], result)
 
     def _refuse(self, message: Message, error: DistError) -> None:
-        self._router.reply(message.envelope, [protocol.encode_error(error)])
+        self._router.send(message.envelope, [protocol.encode_error(error)])
 
     def _greet(self, request: Request) -> ServerInfo | None:
         """Clients say hello and bye, so that the server knows when it may stop."""

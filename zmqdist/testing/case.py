@@ -63,6 +63,7 @@ class MultiProcessTestCase(unittest.TestCase):
 
     @property
     def world_size(self) -> int:
+        """The number of ranks, which is 4 unless a subclass overrides it."""
         return 4
 
     @functools.cached_property
@@ -74,27 +75,47 @@ class MultiProcessTestCase(unittest.TestCase):
 
     @property
     def file(self) -> types.SimpleNamespace:
-        """`file.name` is `file_name`."""
+        """An object whose `name` is `file_name`, as in torch's older test cases."""
         return types.SimpleNamespace(name=self.file_name)
 
     @functools.cached_property
     def init_method(self) -> str:
+        """A `file://` URL for `file_name`, to pass to `init_process_group`."""
         return f"file://{quote(self.file_name)}"
 
     def get_timeout(self, test_id: str) -> Timeout:
-        """How long the ranks of a test may run. Override it to change that."""
+        """Say how long the ranks of a test may run. Override this to change the limit.
+
+        Args:
+            test_id: The test's `id()`.
+
+        Returns:
+            Seconds or a `timedelta`; 300 seconds unless overridden.
+        """
         return 300
 
     def assertEqual(self, a: Any, b: Any, prec: Any = None, msg: Any = None) -> None:  # type: ignore[override]
-        """Also for arrays and tensors, inside lists, tuples and dicts too.
+        """Fail unless two values are equal, looking into lists, tuples and dicts. NaN equals NaN.
 
-        Numbers may differ by `prec`; without it, floats by 1e-5. NaN equals NaN.
+        Args:
+            a: A value, which may be or contain arrays and tensors.
+            b: The value to compare it with.
+            prec: How much numbers may differ. If None, floats may differ by 1e-5.
+            msg: Text to add to the failure.
         """
         prec, msg = (None, prec) if isinstance(prec, str) else (prec, msg)
         if problem := difference(a, b, prec):
             self.fail(self._formatMessage(msg, problem))
 
     def assertNotEqual(self, a: Any, b: Any, prec: Any = None, msg: Any = None) -> None:  # type: ignore[override]
+        """Fail if `assertEqual` would pass with the same arguments.
+
+        Args:
+            a: A value, which may be or contain arrays and tensors.
+            b: The value to compare it with.
+            prec: How much numbers may differ. If None, floats may differ by 1e-5.
+            msg: Text to add to the failure.
+        """
         prec, msg = (None, prec) if isinstance(prec, str) else (prec, msg)
         if not difference(a, b, prec):
             self.fail(self._formatMessage(msg, f"{a!r} == {b!r}"))

@@ -13,8 +13,9 @@ from zmqdist.api import collectives
 from zmqdist.errors import MismatchError
 from zmqdist.host import folder
 from zmqdist.process_group import object_exchange
-from zmqdist.process_group.group import ProcessGroup
-from zmqdist.process_group.options import settle
+from zmqdist.process_group.group import public_group
+from zmqdist.process_group.member import Member
+from zmqdist.process_group.options import resolve_options
 from zmqdist.rendezvous.init_method import RendezvousParams, check_rank
 from zmqdist.store.foreign import adapt
 from zmqdist.torch_backend.work import TorchWork, as_torch_work
@@ -35,22 +36,21 @@ class Adapter(_Base):  # type: ignore[misc]
         super().__init__(rank, size)
         self._name, self._description = str(given.group_id), "undefined"
         world = torch.distributed.group.WORLD
-        job = world.ours._job if isinstance(world, Adapter) else None
+        job = world.member.job if isinstance(world, Adapter) else None
         global_ranks = tuple(given.global_ranks_in_group or range(size))
         folder.sweep()
-        self.ours: ProcessGroup = ProcessGroup._formed(
+        self.member: Member = Member(
             RendezvousParams(adapt(given.store), rank, size),
             global_ranks,
-            self._name,
-            "init_process_group",
-            settle(pg_options, given.timeout),
-            job,
-            "zmqdist",
+            resolve_options(pg_options, given.timeout),
+            name=self._name,
+            topic="init_process_group",
+            job=job,
         )
-        self._engine = self.ours._engine
+        self._engine = self.member.engine
 
     def __repr__(self) -> str:
-        return f"<zmqdist backend for {self.ours!r}>"
+        return f"<zmqdist backend for {public_group(self.member)!r}>"
 
     def getBackendName(self) -> str:
         return "zmqdist"
@@ -68,10 +68,10 @@ class Adapter(_Base):  # type: ignore[misc]
         self._description = description
 
     def shutdown(self) -> None:
-        self.ours._destroy()
+        self.member.destroy()
 
     def abort(self) -> None:
-        self.ours._closer()
+        self.member.close()
 
     def barrier(self, opts: Any = None) -> TorchWork:
         return as_torch_work(self._engine.barrier(*_manner(opts)), [])
@@ -79,7 +79,7 @@ class Adapter(_Base):  # type: ignore[misc]
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        collectives.monitored_barrier(self.ours, timeout)
+        collectives.monitored_barrier(public_group(self.member), timeout)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
@@ -166,7 +166,7 @@ class Adapter(_Base):  # type: ignore[misc]
         def task() -> MismatchError | None:
             try:
                 for tensor in tensors:
-                    _sum(tensor, self.ours)
+                    _sum(tensor, self.member)
             except MismatchError as error:
                 return error
             return None
@@ -246,13 +246,13 @@ def _op(opts: Any) -> Any:
     return number if number <= _LAST_OP else op.op
 
 
-def _sum(tensor: Tensor, group: ProcessGroup) -> None:
+def _sum(tensor: Tensor, member: Member) -> None:
     """Also for sparse tensors, such as the gradients of a sparse embedding."""
     if not tensor.is_sparse:
-        collectives.all_reduce(tensor, group=group)
+        member.engine.all_reduce(tensor, _SUM, False)
         return
     own = tensor.detach().coalesce()
-    parts = object_exchange.all_gather(group, "all_reduce(sparse)", (own.indices(), own.values()))
+    parts = object_exchange.all_gather(member, "all_reduce(sparse)", (own.indices(), own.values()))
     indices, values = zip(*parts, strict=True)
     total = torch.sparse_coo_tensor(
         torch.cat(indices, 1), torch.cat(values), own.shape, device="cpu", check_invariants=True

@@ -12,7 +12,14 @@ from zmqdist.base.arrays import Array, dtype_name
 
 
 class ReduceOp(enum.IntEnum):
-    """How `all_reduce` and its kin combine the ranks' arrays, element by element."""
+    """How a reduction combines the ranks' arrays, element by element and in rank order.
+
+    Attributes:
+        SUM, PRODUCT: For numbers; for bool they mean `or` and `and`. Integers wrap around.
+        AVG: The sum divided by the number of ranks, for floats and complex numbers.
+        MIN, MAX: For bool, integers and floats. A NaN wins, as in numpy.
+        BAND, BOR, BXOR: Bitwise and, or and exclusive or, for bool and integers.
+    """
 
     SUM = 0
     AVG = 1
@@ -37,7 +44,7 @@ _FUNCTIONS = {
 
 
 def to_reduce_op(op: Any) -> ReduceOp:
-    """Takes ours or its number, as the engine does; or torch's; or a name such as "sum"."""
+    """Accepts our `ReduceOp`, its number, torch's `ReduceOp`, or a name such as "sum"."""
     if isinstance(op, int) and not isinstance(op, bool):
         return ReduceOp(op)
     name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", None)

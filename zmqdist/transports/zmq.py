@@ -14,8 +14,8 @@ from zmqdist.base.arrays import Array
 from zmqdist.errors import DistBackendError
 from zmqdist.transports.reduce_op import ReduceOp, combine
 from zmqdist.transports.tuning import ZMQ_CHUNK
-from zmqdist.wire.dealer import Dealer
-from zmqdist.wire.router import Router
+from zmqdist.wire.channels import Dealer, Router
+from zmqdist.wire.endpoint import check_not_removed
 
 Check = Callable[[int, float], None]
 """Given a source and the seconds waited for it, raises if the wait is hopeless."""
@@ -40,8 +40,9 @@ class ZmqTransport:
             if self._router is None:
                 return
             if to not in self._dealers:
+                check_not_removed(self._endpoints[to])
                 self._dealers[to] = Dealer(self._endpoints[to], self._router.context)
-            self._dealers[to].send(_LABEL.pack(self._rank, serial), [payload.data])
+            self._dealers[to].send([_LABEL.pack(self._rank, serial), b""], [payload.data])
 
     def receive_message(self, source: int, serial: int, check: Check) -> Array:
         label, start = _LABEL.pack(source, serial), time.monotonic()

@@ -1,10 +1,13 @@
-"""A ROUTER for requests that come in and a DEALER for each peer, shared by many threads.
+"""Lets many threads share a router for incoming requests and a dealer for each peer.
 
-Any thread may send. One at a time listens, on the sockets' descriptors and without their locks.
-Those descriptors signal only changes, and a send may swallow the signal. So a sender looks for
-input afterwards, and wakes the listener if there is some.
+Any thread may send, holding that socket's lock. One thread at a time listens: it waits on the
+sockets' descriptors without holding any lock, and passes each message to a handler.
 
-A body's last frame is never empty. An empty one ends a message that Ctrl-C has torn.
+ZeroMQ's descriptors signal only a change of state, and a send may consume that signal. So a sender
+checks for input afterwards, and wakes the listener if there is some.
+
+The last frame of a body is never empty. A sender that is interrupted between two frames ends its
+message with an empty one, and the receiver discards that message.
 """
 
 import contextlib
@@ -15,84 +18,74 @@ from collections.abc import Callable
 
 import zmq
 
-from zmqdist.host.descriptors import require_descriptors
 from zmqdist.host.threads import is_held
-from zmqdist.wire.endpoint import check_owner
-from zmqdist.wire.listener import Listener
-from zmqdist.wire.sockets import (
-    DONT_WAIT,
-    Frames,
-    Socket,
-    has_input,
-    new_socket,
-    receive_frames,
-    send_frames,
-)
+from zmqdist.wire.channels import UNLIMITED, Dealer, Delivery, Message, Router
+from zmqdist.wire.sockets import Frames
 
 _BACKLOG = 1000  # requests in flight on a connection, beyond which a sender is refused
 _BATCH = 256
-_EMPTY = memoryview(b"")
 
-Handler = Callable[[list[memoryview], list[memoryview]], None]
-"""Takes a message's envelope, up to its empty frame, and its body."""
+Handler = Callable[[Message], None]
 
 
 class _ThisThread(threading.local):
     sending = False
 
 
-class _Port:
-    def __init__(self, socket: Socket, handler: Handler) -> None:
-        self.socket, self.handler = socket, handler
-        self.fd = int(socket.fd)
+class _SharedChannel:
+    def __init__(self, channel: Router | Dealer) -> None:
+        self.channel = channel
         self.lock = threading.Lock()
         self.open = True
 
 
 class Reactor:
-    def __init__(self, endpoint: str, on_request: Handler, on_reply: Handler) -> None:
-        """`endpoint` is an ipc one."""
-        self._listener = Listener(endpoint, sndhwm=0, rcvhwm=_BACKLOG)  # a reply is never refused
-        self._on_reply = on_reply
-        self._inbound = _Port(self._listener.socket, on_request)
-        self._outbound: dict[str, _Port] = {}
-        self._by_fd = {self._inbound.fd: self._inbound}
+    def __init__(self, endpoint: str) -> None:
+        """Listen on `endpoint`, which is an ipc one."""
+        self._router = Router(endpoint, receive_backlog=_BACKLOG, send_backlog=UNLIMITED)
+        self._inbound = _SharedChannel(self._router)
+        self._outbound: dict[str, _SharedChannel] = {}
+        self._by_fd = {self._router.fd: self._inbound}
         self._unread = {self._inbound}
         self._taking_requests = True
         self._lock = threading.RLock()  # `wake` may be called by a finalizer at any point
         self._this_thread = _ThisThread()
         self._closed = False
-        self._alarm = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
+        self._wakeup = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
         self._poller = select.epoll()
-        self._poller.register(self._alarm, select.EPOLLIN)
-        self._poller.register(self._inbound.fd, select.EPOLLIN)
+        self._poller.register(self._wakeup, select.EPOLLIN)
+        self._poller.register(self._router.fd, select.EPOLLIN)
 
     def request(self, endpoint: str, label: bytes, body: Frames) -> bool:
         """False if the peer is too far behind to take it now. The reply repeats `label`."""
-        port = self._outbound.get(endpoint) or self._connect(endpoint)
-        return port is not None and self._send(port, [label, b"", *body])
+        shared = self._outbound.get(endpoint) or self._connect(endpoint)
+        return shared is not None and self._send(shared, [label, b""], body)
 
     def reply(self, envelope: Frames, body: Frames) -> bool:
         """False if the caller has gone."""
-        return self._send(self._inbound, [*envelope, *body])
+        return self._send(self._inbound, envelope, body)
 
-    def listen(self, seconds: float, take_requests: bool) -> None:
-        """Pass what has come to the handlers, waiting up to `seconds` for something to come."""
+    def listen(self, seconds: float, on_request: Handler | None, on_reply: Handler) -> None:
+        """Pass what has come to the handlers, waiting up to `seconds` for something to come.
+
+        Without `on_request`, requests are left in their queues, which holds up their senders.
+        """
+        take_requests = on_request is not None
         if take_requests != self._taking_requests:
             self._taking_requests = take_requests
-            self._poller.modify(self._inbound.fd, select.EPOLLIN if take_requests else 0)
+            self._poller.modify(self._router.fd, select.EPOLLIN if take_requests else 0)
             self._unread.add(self._inbound)
         # After a wait, the first message is served before we look for a second.
         most = _BATCH if self._unread else 1
         for fd, _ in self._poller.poll(0 if self._unread else seconds):
-            if port := self._by_fd.get(fd):
-                self._unread.add(port)
+            if shared := self._by_fd.get(fd):
+                self._unread.add(shared)
             else:
-                self._alarm.read(8)
-        for port in self._unread.copy():
-            self._unread.discard(port)
-            if take_requests or port is not self._inbound:
-                self._read(port, most)
+                self._wakeup.read(8)
+        for shared in self._unread.copy():
+            self._unread.discard(shared)
+            if handler := on_request if shared is self._inbound else on_reply:
+                self._read(shared, most, handler)
 
     def is_in_use(self) -> bool:
         """Whether this thread holds a lock, as when a signal handler has interrupted it."""
@@ -102,73 +95,56 @@ class Reactor:
         """End the current `listen`, or the next."""
         with self._lock:
             if not self._closed:
-                self._alarm.write(b"\1\0\0\0\0\0\0\0")
+                self._wakeup.write(b"\1\0\0\0\0\0\0\0")
 
     def close(self) -> None:
-        """Once nobody listens. Replies get a moment to leave; requests do not."""
+        """Call this once no thread listens. Replies get a moment to leave; requests do not."""
         with self._lock:
             self._closed = True
-        for port in list(self._by_fd.values()):
-            with port.lock:
-                port.open = False
-                if port is not self._inbound:
-                    port.socket.close()
-        self._listener.close()
+        for shared in reversed(list(self._by_fd.values())):  # the router owns the context
+            with shared.lock:
+                shared.open = False
+                shared.channel.close()
         self._poller.close()
-        self._alarm.close()
+        self._wakeup.close()
 
-    def _connect(self, endpoint: str) -> _Port | None:
+    def _connect(self, endpoint: str) -> _SharedChannel | None:
         with self._lock:
             if endpoint not in self._outbound and not self._closed:
-                check_owner(endpoint)
-                require_descriptors()
-                socket = new_socket(zmq.DEALER, endpoint, self._listener.context)
-                socket.sndhwm, socket.rcvhwm = _BACKLOG, 0
-                socket.connect(endpoint)
-                port = _Port(socket, self._on_reply)
-                self._by_fd[port.fd] = port
-                self._poller.register(port.fd, select.EPOLLIN)
-                self._outbound[endpoint] = port
+                dealer = Dealer(endpoint, self._router.context, _BACKLOG)
+                shared = self._by_fd[dealer.fd] = _SharedChannel(dealer)
+                self._poller.register(dealer.fd, select.EPOLLIN)
+                self._outbound[endpoint] = shared
             return self._outbound.get(endpoint)
 
-    def _send(self, port: _Port, frames: Frames) -> bool:
+    def _send(self, shared: _SharedChannel, envelope: Frames, body: Frames) -> bool:
         try:
             self._this_thread.sending = True
-            with port.lock:
-                return port.open and self._send_whole(port, frames)
+            with shared.lock:
+                return shared.open and self._send_whole(shared, envelope, body)
         finally:
             self._this_thread.sending = False
 
-    def _send_whole(self, port: _Port, frames: Frames) -> bool:
+    def _send_whole(self, shared: _SharedChannel, envelope: Frames, body: Frames) -> bool:
         try:
-            try:
-                send_frames(port.socket, frames, DONT_WAIT)
-                sent = True
-            except zmq.ZMQError as error:
-                if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
-                    raise
-                sent = False
-            if port not in self._unread and has_input(port.socket):
-                self._unread.add(port)
+            delivery = shared.channel.send(envelope, body)
+            if shared not in self._unread and shared.channel.has_input():
+                self._unread.add(shared)
                 self.wake()
-        except BaseException:  # or the next message would be taken for the rest of this one
+        except BaseException:  # the next message must not be taken for the rest of this one
             with contextlib.suppress(zmq.ZMQError):
-                send_frames(port.socket, [b""], DONT_WAIT)
-            self._unread.add(port)
+                shared.channel.send([], [b""])
+            self._unread.add(shared)
             raise
-        return sent
+        return delivery is Delivery.SENT
 
-    def _read(self, port: _Port, most: int) -> None:
-        messages: list[list[memoryview]] = []
-        with port.lock:
-            try:
-                while port.open and len(messages) < most:
-                    messages.append(receive_frames(port.socket, DONT_WAIT))
-            except zmq.Again:
-                pass
+    def _read(self, shared: _SharedChannel, most: int, handler: Handler) -> None:
+        messages: list[Message] = []
+        with shared.lock:
+            while shared.open and len(messages) < most and (message := shared.channel.receive()):
+                messages.append(message)
         if len(messages) == most:
-            self._unread.add(port)
-        for frames in messages:
-            if frames[-1]:
-                body_at = frames.index(_EMPTY) + 1 if _EMPTY in frames else len(frames)
-                port.handler(frames[:body_at], frames[body_at:])
+            self._unread.add(shared)
+        for message in messages:
+            if message.body and message.body[-1]:
+                handler(message)

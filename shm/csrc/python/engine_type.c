@@ -308,7 +308,9 @@ static PyMemberDef members[] = {
 
 PyTypeObject engine_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shm._core.Engine",
-    .tp_doc = "One rank's collectives and messages in one group.",
+    .tp_doc = "One rank's collectives and messages in one group. Any thread may use it.\n\n"
+              "It keeps the pending requests, and moves them through the group's shared memory.\n"
+              "It is private: shm/_core.pyi documents its arguments, methods and hooks.",
     .tp_basicsize = sizeof(Engine),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = engine_new,

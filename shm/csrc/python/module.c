@@ -121,23 +121,40 @@ static PyObject *core_vector_level(PyObject *Py_UNUSED(module), PyObject *Py_UNU
 }
 
 static PyMethodDef functions[] = {
-    {"board_bytes", core_board_bytes, METH_VARARGS, NULL},
+    {"board_bytes", core_board_bytes, METH_VARARGS,
+     "board_bytes($module, size, mailbox_bytes, slot_bytes, /)\n--\n\n"
+     "Compute how much shared memory an `Exchange` needs.\n\n"
+     "Args:\n"
+     "    size: The number of ranks, up to `MAX_RANKS`.\n"
+     "    mailbox_bytes: As for `Exchange`.\n"
+     "    slot_bytes: As for `Exchange`.\n\n"
+     "Returns:\n    The number of bytes, which must start as zeros."},
     {"rings_bytes", core_rings_bytes, METH_VARARGS, NULL},
     {"details", core_details, METH_O, NULL},
     {"pieces", core_pieces, METH_O, NULL},
     {"is_plain", core_is_plain, METH_O, NULL},
     {"move_memory", core_move_memory, METH_VARARGS, NULL},
-    {"copy", core_copy, METH_VARARGS, NULL},
+    {"copy", core_copy, METH_VARARGS,
+     "copy($module, to, source, streaming=False, /)\n--\n\n"
+     "Copy bytes with the engine's tuned loop, without holding the GIL.\n\n"
+     "Args:\n"
+     "    to: A writable, contiguous buffer.\n"
+     "    source: A contiguous buffer of the same length.\n"
+     "    streaming: Write past the cache, which is faster for very large buffers.\n\n"
+     "Raises:\n    ValueError: The buffers differ in length, or overlap."},
     {"sleep_on", core_sleep_on, METH_VARARGS, NULL},
     {"wake", core_wake, METH_VARARGS, NULL},
     {"choose_vectors", core_choose_vectors, METH_VARARGS, NULL},
-    {"vector_level", core_vector_level, METH_NOARGS, NULL},
+    {"vector_level", core_vector_level, METH_NOARGS,
+     "vector_level($module, /)\n--\n\n"
+     "Return which copy and reduction loops are in use: 'avx2' or 'portable'."},
     {0},
 };
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "shm._core",
+    .m_doc = "The C extension: the engine, and the copy loop. _core.pyi documents all of it.",
     .m_size = -1,
     .m_methods = functions,
 };

@@ -216,13 +216,19 @@ static PyObject *request_add_callback(Request *r, PyObject *callback)
 static PyMethodDef methods[] = {
     {"wait", METHOD(request_wait), METH_FASTCALL | METH_KEYWORDS,
      "wait($self, timeout=None)\n--\n\n"
-     "Wait until the operation has completed, and return True or raise its error.\n\n"
-     "If `timeout` runs out first, this raises DistTimeoutError and the operation goes on."},
+     "Wait until the operation has completed.\n\n"
+     "Args:\n"
+     "    timeout: Seconds or a `timedelta`. If it runs out, the operation goes on, and can be\n"
+     "        waited for again. If None, only the group's timeout applies.\n\n"
+     "Returns:\n    True.\n\n"
+     "Raises:\n"
+     "    DistTimeoutError: That timeout, or the group's, passed.\n"
+     "    DistBackendError: The operation failed, as its blocking form would have."},
     {"is_completed", METHOD(request_is_completed), METH_NOARGS,
      "is_completed($self)\n--\n\n"
      "Move the operation along without waiting, and say whether it has succeeded or failed."},
     {"exception", METHOD(request_exception), METH_NOARGS,
-     "exception($self)\n--\n\nThe operation's error, or None if it has not failed so far."},
+     "exception($self)\n--\n\nReturn the operation's error, or None if it has not failed so far."},
     {"_await", METHOD(request_await), METH_O, NULL},
     {"_results", METHOD(request_results), METH_NOARGS, NULL},
     {"_add_callback", METHOD(request_add_callback), METH_O, NULL},

@@ -7,5 +7,12 @@ __all__ = ["get_logger"]
 
 
 def get_logger(name: str | None = None) -> logging.Logger:
-    """The logger called `name`, or else the one named for the calling module."""
+    """Find a logger, as `logging.getLogger` does.
+
+    Args:
+        name: The logger's name; that of the calling module if None.
+
+    Returns:
+        A `logging.Logger`.
+    """
     return logging.getLogger(name or sys._getframe(1).f_globals.get("__name__"))

@@ -1,7 +1,7 @@
-"""Swap values and wait for each other, on anything that has a store's methods.
+"""Exchanges of values and barriers, on anything that has a store's methods.
 
-Everybody checks out when done reading, and rank 0 waits for that. So rank 0 may host the store
-and end as soon as the call returns.
+Each rank sets a key when it has finished reading, and rank 0 waits for all of those. So rank 0 may
+host the store, and end as soon as its call returns.
 """
 
 import contextlib
@@ -18,7 +18,12 @@ __all__ = ["barrier", "get_all", "store_timeout", "synchronize"]
 
 @contextlib.contextmanager
 def store_timeout(store: Any, timeout: Timeout) -> Iterator[None]:
-    """Give the store another timeout for the length of a `with` block."""
+    """Give a store another timeout for the length of a `with` block.
+
+    Args:
+        store: The store.
+        timeout: Seconds or a `timedelta`; 0 for no limit.
+    """
     seconds, before = to_seconds(timeout), getattr(store, "timeout", None)
     store.set_timeout(timedelta(seconds=0 if math.isinf(seconds) else seconds))
     try:
@@ -29,7 +34,20 @@ def store_timeout(store: Any, timeout: Timeout) -> Iterator[None]:
 
 
 def get_all(store: Any, rank: int, prefix: str, size: int) -> list[bytes]:
-    """The values of the keys `prefix` + 0, 1, ... Every one of the `size` ranks must call it."""
+    """Read one key for each rank. Every rank must call this.
+
+    Args:
+        store: A store that all the ranks share.
+        rank: This process's rank.
+        prefix: The keys are this text followed by 0, 1, and so on.
+        size: The number of ranks.
+
+    Returns:
+        The values, in rank order.
+
+    Raises:
+        DistStoreError: A rank did not arrive within the timeout.
+    """
     values = [store.get(f"{prefix}{other}") for other in range(size)]
     store.set(f"{prefix}{rank}.FIN", b"FIN")
     if rank == 0:
@@ -48,7 +66,23 @@ def synchronize(
     *,
     timeout: Timeout | None = None,
 ) -> list[bytes]:
-    """Every rank's `data`, in rank order. Use each `key_prefix` once."""
+    """Give every rank the data of every rank, through a store.
+
+    Args:
+        store: A store that all the ranks share.
+        data: This rank's value.
+        rank: This process's rank.
+        world_size: The number of ranks.
+        key_prefix: The start of the keys that are used. Use each prefix only once.
+        barrier_timeout: Seconds or a `timedelta` for each wait.
+        timeout: Another name for `barrier_timeout`.
+
+    Returns:
+        The values as bytes, in rank order.
+
+    Raises:
+        DistStoreError: A rank did not arrive within the timeout.
+    """
     with store_timeout(store, barrier_timeout if timeout is None else timeout):
         store.set(f"{key_prefix}{rank}", data)
         return get_all(store, rank, key_prefix, world_size)
@@ -61,10 +95,18 @@ def barrier(
     barrier_timeout: Timeout = 300,
     rank: int | None = None,
 ) -> None:
-    """Wait for `world_size` callers. Use each `key_prefix` once.
+    """Wait until `world_size` processes have called this with the same prefix.
 
-    If they give their `rank`, a timeout names the absent ones and rank 0 leaves last. If not,
-    there is no telling who hosts the store, so the first to arrive leaves last.
+    Args:
+        store: A store that all the ranks share.
+        world_size: The number of callers.
+        key_prefix: The start of the keys that are used. Use each prefix only once.
+        barrier_timeout: Seconds or a `timedelta` for each wait.
+        rank: This process's rank. With it, a timeout names the absent ranks and rank 0 leaves last.
+            Without it, the first to arrive leaves last.
+
+    Raises:
+        DistStoreError: A rank did not arrive within the timeout.
     """
     with store_timeout(store, barrier_timeout):
         if rank is not None:

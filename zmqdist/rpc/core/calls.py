@@ -11,38 +11,33 @@ from collections.abc import Callable
 from typing import Any
 
 from zmqdist.errors import DistTimeoutError
-from zmqdist.rpc.current import Scope
-from zmqdist.rpc.future import Future
-from zmqdist.rpc.messages import Arrival
-from zmqdist.rpc.workers import Peer
+from zmqdist.rpc.core.future import Future
+from zmqdist.rpc.core.scope import Scope
+from zmqdist.rpc.core.workers import Peer
 
 
 class Call:
-    """Lasts until its reply, even after a timeout: the reply may carry RRefs or a loan, and the
-    RRefs in the request must outlive its arrival."""
+    """One request that this worker has sent.
+
+    It stays open until its reply comes, even after a timeout. The reply may carry RRefs or a loan
+    that must be released, and the RRefs in the request must stay alive until it has arrived.
+    """
 
     def __init__(
-        self,
-        to: Peer,
-        function: Callable[..., Any],
-        seconds: float,
-        scope: Scope | None,
-        awaited: bool,
+        self, to: Peer, target: object, seconds: float, scope: Scope | None, awaited: bool
     ) -> None:
-        self.to, self.function, self.seconds, self.scope = to, function, seconds, scope
+        """`target` is the function to run, or a control message."""
+        self.to, self.target, self.seconds, self.scope = to, target, seconds, scope
         self.awaited = awaited
         self.deadline = time.monotonic() + seconds
         self.overdue = False
         self.label = b""
         self.future: Future[Any] | None = None
         self.keeps: list[Any] = []
+        """The references that must stay alive until the reply."""
         self.on_end: Callable[[BaseException | None], None] | None = None
         self.details: dict[str, object] | None = None
         """For the trace, if there is one."""
-
-    def note(self, reply: Arrival) -> None:
-        if self.details:
-            self.details.update(reply_bytes=reply.size(), reply_transport=reply.head.transport)
 
     def end_trace(self, error: BaseException | None) -> None:
         """Only the first time counts: a call that has timed out ends again with its reply."""
@@ -52,9 +47,10 @@ class Call:
 
     @property
     def name(self) -> str:
-        return getattr(self.function, "__qualname__", None) or type(self.function).__name__
+        return getattr(self.target, "__qualname__", None) or type(self.target).__name__
 
     def __str__(self) -> str:
+        """For errors. The two private names are those of the handlers in rref/rref.py."""
         name = self.name
         return {"_fetch": "to_here()", "_invoke": "a call on an RRef"}.get(name, f"the RPC {name}")
 
@@ -65,6 +61,8 @@ class Call:
 
 
 class Calls:
+    """The open calls, by the label that their replies will carry."""
+
     def __init__(self) -> None:
         self.begun = 0
         self.awaited: set[Call] = set()
@@ -92,12 +90,12 @@ class Calls:
                 self._next_deadline = call.deadline
 
     def take(self, label: bytes) -> Call | None:
-        """Whoever takes a call must `end` it."""
+        """Remove an open call, or return None if another thread has. The caller must `end` it."""
         with self.lock:
             return self._open.pop(label, None)
 
     def open_to(self, to: Peer | None = None) -> list[Call]:
-        """The asynchronous ones; a blocking call looks after itself."""
+        """The open asynchronous calls. A blocking call's own thread notices when it must end."""
         with self.lock:
             return [c for c in self._open.values() if c.future and to in (None, c.to)]
 
@@ -106,7 +104,7 @@ class Calls:
             self.end(call, None, error)
 
     def cut_short(self) -> None:
-        """Fail them all before any callback runs, since a callback may wait for another."""
+        """Fail every open call. Callbacks run only afterwards, since one may wait for another."""
         callbacks = []
         for call in self.open_to():
             if future := call.future:
@@ -115,7 +113,7 @@ class Calls:
                     callbacks.append((future, future._settle(None, error)))
             self.end_if_open(call)
         for future, steps in callbacks:
-            future._take(steps)
+            future._run_callbacks(steps)
 
     def end(self, call: Call, value: Any = None, error: BaseException | None = None) -> None:
         future, call.future, call.keeps = call.future, None, []
@@ -123,11 +121,11 @@ class Calls:
         if call.scope:
             call.scope.call_ends()
         if future:
-            future._offer(value, error)
+            future._try_complete(value, error)
         self.awaited.discard(call)
 
     def overdue(self, now: float) -> list[Call]:
-        """Each is returned once, and stays open."""
+        """The calls whose deadline has passed since the last look. They stay open."""
         if now < self._next_deadline:
             return []
         with self.lock:
@@ -144,5 +142,5 @@ class Calls:
         """Nobody waits for the call any more, because of its deadline or another `cause`."""
         call.end_trace(cause or call.timeout())
         if future := call.future:
-            future._offer(None, call.timeout())
+            future._try_complete(None, call.timeout())
         self.awaited.discard(call)

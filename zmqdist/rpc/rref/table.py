@@ -1,9 +1,12 @@
-"""Keeps an owner's object for exactly as long as some worker can reach it.
+"""Keeps each object that this worker owns for exactly as long as some worker can reach it.
 
-Every RRef away from the owner is a *fork*, which the owner lists with its holder. A worker that
-passes an RRef on first has the owner list the new fork, and only then sends it. So the list is
-never empty while a fork exists or is on its way, in whatever order messages arrive, and whoever
-dies. RRefs on the owner simply refer to the entry, and Python's own counting does the rest.
+A reference that is held away from the owner is called a fork, and the owner keeps a list of the
+forks and their holders. A worker that passes a reference on first has the owner add the new fork to
+that list, and only then sends it. So the list is never empty while a fork exists or is on its way,
+in whatever order messages arrive, and whoever dies.
+
+References on the owner itself point straight to the entry, so Python's reference counting covers
+them.
 """
 
 from __future__ import annotations
@@ -11,18 +14,17 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections import deque
 from typing import Any, NamedTuple
 
 from zmqdist.errors import PeerFailedError
-from zmqdist.rpc.future import Future
+from zmqdist.rpc.core.future import Future
 
 Id = tuple[int, int]
-"""The rank that made it, and a serial number."""
+"""Names an object or a fork: the rank that made it, and a serial number."""
 
 
-class Ticket(NamedTuple):
-    """An RRef on its way. It has no fork if it goes to the owner."""
+class ForkData(NamedTuple):
+    """What a message carries for each reference in it. One sent to the owner needs no fork."""
 
     owner: int
     id: Id
@@ -30,6 +32,8 @@ class Ticket(NamedTuple):
 
 
 class Entry:
+    """An owned object, which may not have been made yet, and the holder of each of its forks."""
+
     def __init__(self, id: Id) -> None:
         self.id = id
         self.value: Future[Any] = Future()
@@ -38,12 +42,8 @@ class Entry:
         """The call that makes the value has arrived."""
 
 
-class References:
+class OwnerTable:
     def __init__(self, rank: int) -> None:
-        self.held: set[Id] = set()
-        """The forks that this worker holds."""
-        self.dropped: deque[Ticket] = deque()
-        """Filled by finalizers, which may take no lock."""
         self._rank = rank
         self._serials = itertools.count()
         self.lock = threading.RLock()
@@ -58,8 +58,10 @@ class References:
         return self._rank, next(self._serials)
 
     def entry(self, id: Id) -> Entry:
-        """Any mention may come before the call that makes the value. The creator's fork has the
-        entry's own id, and is listed from the start."""
+        """Find or make an entry. Messages about it may overtake the call that makes its value.
+
+        The creator's fork has the entry's own id, and is listed from the start.
+        """
         with self.lock:
             entry = self._entries.get(id)
             if entry is None:
@@ -82,29 +84,32 @@ class References:
                 del self._forked[id]
         # `entry` goes only now, so that the value's finalizer runs outside the lock.
 
-    def forget(self, worker: int) -> list[tuple[Ticket, int]]:
-        """Drop a dead worker's forks. Returns those that it made for others, and their holders:
-        it may have died before sending them."""
+    def forget(self, worker: int) -> list[tuple[ForkData, int]]:
+        """Drop a dead worker's forks.
+
+        Returns the forks that it made for others, with their holders. Those are in doubt, because
+        it may have died before sending them.
+        """
         with self.lock:
             self._gone.add(worker)
             entries = list(self._entries.values())
             forks = [(e.id, fork, holder) for e in entries for fork, holder in e.forks.items()]
         for entry in entries:
             if entry.id[0] == worker and not entry.requested:
-                entry.value._offer(None, _never_made(entry.id))
+                entry.value._try_complete(None, _never_made(entry.id))
         doubtful = []
         for id, fork, holder in forks:
             if holder == worker:
                 self.drop_fork(id, fork)
             elif fork[0] == worker:
-                doubtful.append((Ticket(self._rank, id, fork), holder))
+                doubtful.append((ForkData(self._rank, id, fork), holder))
         return doubtful
 
     def close(self, error: Exception) -> None:
         with self.lock:
             entries, self._forked = list(self._entries.values()), {}
         for entry in entries:
-            entry.value._offer(None, error)
+            entry.value._try_complete(None, error)
 
 
 def _never_made(id: Id) -> PeerFailedError:

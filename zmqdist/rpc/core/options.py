@@ -14,9 +14,16 @@ class RpcBackend(enum.Enum):
 
 
 class RpcBackendOptions:
-    """`num_worker_threads` calls run at once, not counting those that wait for another RPC.
+    """A worker's settings, for `init_rpc`. `TensorPipeRpcBackendOptions` is another name for it.
 
-    `rpc_timeout` is for calls that give none; 0 means no limit.
+    Args:
+        num_worker_threads: How many incoming calls run at once, not counting those that are waiting
+            for another RPC.
+        rpc_timeout: Seconds or a `timedelta`, for calls that give no timeout; 0 for no limit.
+        init_method: Where the workers meet, as for `init_process_group`.
+
+    Raises:
+        ValueError: There are no threads, or the timeout is negative.
     """
 
     def __init__(

@@ -7,7 +7,6 @@ import os
 import re
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -29,7 +28,12 @@ _NAME = "[A-Za-z0-9_:-]{1,127}"
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """A worker's name, and its rank as `id`."""
+    """Identifies a worker. Pass it wherever a worker's name would do.
+
+    Attributes:
+        name: The name that the worker gave to `init_rpc`.
+        id: Its rank.
+    """
 
     name: str
     id: int
@@ -59,17 +63,16 @@ class Peer:
     """A worker as seen from this one, which may be itself."""
 
     def __init__(
-        self, rank: int, process: Process, card: _WorkerAddress, same_program: bool
+        self, rank: int, process: Process, address: _WorkerAddress, same_program: bool
     ) -> None:
-        self.info = WorkerInfo(card.name, rank)
-        self.rank, self.endpoint = rank, card.endpoint
-        self.main_names = frozenset(card.main_names) if same_program else None
+        self.info = WorkerInfo(address.name, rank)
+        self.rank, self.endpoint = rank, address.endpoint
+        self.main_names = frozenset(address.main_names) if same_program else None
         """What its `__main__` had defined when it started RPC; None if that is another program."""
-        self.requester = ReqClient(card.endpoint)
-        self.packers: list[Any] = []
-        """Idle ones, for messages to it."""
+        self.req_client = ReqClient(address.endpoint)
         self.lender, self.borrower = Lender(STREAM_ALWAYS_FROM), Borrower()
         self.gone = False
+        """It has ended, and its last replies have been read."""
         self._process = process
 
     def __str__(self) -> str:
@@ -88,14 +91,16 @@ class Peer:
 
     def close(self) -> None:
         self.gone = True
-        self.requester.close()
+        self.req_client.close()
         self.lender.close()
         self.borrower.close()
 
 
-class Roster:
+class Workers:
+    """All the workers of the job: `peers` in rank order, and `me` among them."""
+
     def __init__(self, params: RendezvousParams, name: str, endpoint: str, seconds: float) -> None:
-        """Meets the other workers."""
+        """Wait up to `seconds` for the other workers to announce themselves."""
         own = _WorkerAddress(name, endpoint, host_id(), program_id(), _main_names())
         with Rendezvous(params, "init_rpc", seconds) as rendezvous:
             joined = rendezvous.join(
@@ -103,12 +108,12 @@ class Roster:
             )
             rendezvous.all_gather(
                 b""
-            )  # whoever hosts the store may go once all have read the cards
-        cards = [msgspec.msgpack.decode(each.payload, type=_WorkerAddress) for each in joined]
-        _check_together(cards)
+            )  # whoever hosts the store may go once all have read the addresses
+        addresses = [msgspec.msgpack.decode(each.payload, type=_WorkerAddress) for each in joined]
+        _check_together(addresses)
         self.peers = [
-            Peer(each.rank, each.process, card, card.program == own.program)
-            for each, card in zip(joined, cards, strict=True)
+            Peer(each.rank, each.process, address, address.program == own.program)
+            for each, address in zip(joined, addresses, strict=True)
         ]
         self.me = self.peers[params.rank]
         self._by_name = {peer.info.name: peer for peer in self.peers}
@@ -130,14 +135,14 @@ def _main_names() -> list[str]:
     return [k for k, value in namespace.items() if isinstance(value, NAMED_KINDS)]
 
 
-def _check_together(cards: list[_WorkerAddress]) -> None:
+def _check_together(addresses: list[_WorkerAddress]) -> None:
     ranks_by_name: dict[str, list[int]] = {}
-    for rank, card in enumerate(cards):
-        ranks_by_name.setdefault(card.name, []).append(rank)
+    for rank, address in enumerate(addresses):
+        ranks_by_name.setdefault(address.name, []).append(rank)
     for name, ranks in ranks_by_name.items():
         if len(ranks) > 1:
             raise RuntimeError(f"Worker name {name!r} is not unique: {name_ranks(ranks)} have it")
-    if len({card.host for card in cards}) > 1:
+    if len({address.host for address in addresses}) > 1:
         raise DistBackendError(
             "RPC works on one machine only, but the workers are on several hosts"
         )

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from zmqdist.serialization.pickling import pack, unpack
 
-_OURS = ("zmqdist.rpc.", "zmqdist.base.futures")
+_OUR_MODULES = ("zmqdist.rpc.", "zmqdist.base.futures")
 _ON = "\n\nOn worker "
 _LONGEST_HISTORY = 20_000  # characters, after which further workers add no traceback
 T = TypeVar("T")
 
 
-class Failure(NamedTuple):
+class RemoteException(NamedTuple):
     message: str
     origin: str
     """Which worker raised it, and the traceback there."""
@@ -25,14 +25,14 @@ class Failure(NamedTuple):
 
 
 class _Verbatim(str):
-    """KeyError shows the repr of its argument."""
+    """A message that prints without quotes, although KeyError shows the repr of its argument."""
 
     def __repr__(self) -> str:
         return self
 
 
-def describe(error: BaseException, worker: str, same_program: bool) -> Failure:
-    """Whatever the exception's own methods raise, this raises nothing."""
+def describe(error: BaseException, worker: str, same_program: bool) -> RemoteException:
+    """Prepare an exception for sending. This never raises, whatever its own methods do."""
     message = _attempt(lambda: str.__str__(str(error)), "<its __str__ failed>")
     kind = type(error)
     forms = []
@@ -44,10 +44,10 @@ def describe(error: BaseException, worker: str, same_program: bool) -> Failure:
         ]
         forms = [_attempt(partial(_pickled, make, same_program), b"") for make in makers]
     origin = _attempt(lambda: _origin(error, message, worker), f"\n\nOn {worker}")
-    return Failure(message, origin, list(filter(None, forms)), kind.__name__)
+    return RemoteException(message, origin, list(filter(None, forms)), kind.__name__)
 
 
-def rebuild(failure: Failure) -> Exception:
+def rebuild(failure: RemoteException) -> Exception:
     def from_pickle(form: bytes) -> Exception | None:
         error = _from_form(unpack(*pickle.loads(form)))
         if str(error) == failure.message or form is failure.forms[-1]:
@@ -61,12 +61,15 @@ def rebuild(failure: Failure) -> Exception:
 
 
 def duplicate(error: BaseException) -> Exception:
-    """To raise in place of a stored error, whose traceback would keep the raiser's locals."""
+    """A copy of a stored error. Raising the original would keep the raiser's locals alive in it."""
     return rebuild(describe(error, "", True)._replace(origin=""))
 
 
 def _attempt(function: Callable[[], T], otherwise: T) -> T:
-    """For code that runs an exception's own methods. Only a real Ctrl-C gets through."""
+    """Return `otherwise` if the function raises, as an exception's own methods may.
+
+    Only Ctrl-C on the main thread is passed on.
+    """
     try:
         return function()
     except BaseException as raised:
@@ -84,7 +87,7 @@ def _pickled(make: Callable[[], object], same_program: bool) -> bytes:
 def _origin(error: BaseException, message: str, worker: str) -> str:
     """An error that comes up through nested calls has the deeper tracebacks in its message."""
     frames = error.__traceback__
-    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(_OURS):
+    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(_OUR_MODULES):
         frames = frames.tb_next
     first_part, passed_on, _ = message.partition(_ON)
     if passed_on and (frames is None or len(message) > _LONGEST_HISTORY):
@@ -134,5 +137,5 @@ def _as_subclass(error: Exception, text: str) -> Exception:
     return twin
 
 
-def _restore(failure: Failure, text: str) -> Exception:
+def _restore(failure: RemoteException, text: str) -> Exception:
     return rebuild(failure._replace(origin=text.removeprefix(failure.message)))

@@ -1,0 +1,49 @@
+"""What the other packages of zmqdist use of a process group."""
+
+from __future__ import annotations
+
+from zmqdist.host.lifetime import Closer, Stage
+from zmqdist.process_group.bootstrap import JobContext, bootstrap
+from zmqdist.process_group.options import Options
+from zmqdist.rendezvous.init_method import RendezvousParams
+
+
+class Member:
+    """This process as a member of one group. Users see it only through a `ProcessGroup`.
+
+    Making one forms the group, so it waits for the other members. `topic` names the rendezvous on
+    the store, and `name` names the group in errors. A subgroup is given its parent's `job`.
+
+    Attributes:
+        rank: This process's rank within the group.
+        global_ranks: Each member's rank in the default group, in group order.
+        backend: The backend's name, as the user gave it.
+        engine: Runs the group's collectives and messages.
+        close: Leaves the group without waiting for pending work. It also runs at exit.
+    """
+
+    def __init__(
+        self,
+        params: RendezvousParams,
+        global_ranks: tuple[int, ...],
+        options: Options,
+        *,
+        name: str,
+        topic: str,
+        job: JobContext | None = None,
+        backend: str = "zmqdist",
+    ) -> None:
+        self.rank, self.size, self.global_ranks = params.rank, params.size, global_ranks
+        self.name, self.options, self.backend = name, options, backend
+        self.job = job or JobContext(params.store)
+        self.communicator = bootstrap(params, global_ranks, name, topic, options, self.job)
+        self.engine = self.communicator.engine
+        self.close = Closer(self, Stage.GROUPS, self.communicator.close, self.communicator.disown)
+
+    def destroy(self) -> None:
+        """Finish the pending work, and leave the group."""
+        try:
+            if not self.communicator.detector.failure:
+                self.communicator.drain()
+        finally:
+            self.close()

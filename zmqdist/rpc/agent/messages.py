@@ -1,0 +1,180 @@
+"""A call or a reply as ZeroMQ frames: a header, and then the arrays that did not go in a loan."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from shm.pool import Loan
+from zmqdist.rpc.core.scope import Scope
+from zmqdist.rpc.core.workers import Peer
+from zmqdist.rpc.rref.context import Reference, RRefContext
+from zmqdist.rpc.rref.rref import RRef, public_rref, reference_of
+from zmqdist.rpc.rref.table import ForkData, Id
+from zmqdist.serialization import pickling
+from zmqdist.serialization.arrays import is_plain_tensor
+from zmqdist.serialization.closures import NAMED_KINDS, ClosurePickler, find
+from zmqdist.transports.tuning import LOAN_FROM
+
+
+class Header(msgspec.Struct, array_like=True):
+    sender: int
+    stream: bytes | None = None
+    """The pickle. If it is long, it is the last of the buffers instead."""
+    depth: int = 0
+    """How many calls this one is nested in; see core/thread_pool.py."""
+    failed: bool = False
+    """In a reply: the pickle holds an exception."""
+    forks: list[ForkData] = []
+    loan: Loan | None = None
+    creates: Id | None = None
+    """For `remote`: the result stays with the callee under this id."""
+    scope: bytes | None = None
+    function: tuple[str, str] | None = None
+    """Its module and name, unless it is in the pickle, which takes several times longer."""
+    is_control: bool = False
+    """The pickle holds a control message, and not a function with its arguments."""
+
+    @property
+    def transport(self) -> str:
+        return "segment" if self.loan else "zmq"
+
+
+_encode = msgspec.msgpack.Encoder().encode
+decode_header = msgspec.msgpack.Decoder(Header).decode
+_arriving: ContextVar[Sequence[Reference]] = ContextVar("zmqdist.rpc.arriving")
+
+
+def pack(
+    value: Any, to: Peer, scope: Scope | None
+) -> tuple[bytes, list[memoryview], list[Reference]]:
+    """The pickle, its buffers, and the references in it. No other worker is involved yet."""
+    references: list[Reference] = []
+
+    def reduce(value: Any) -> Any:
+        if isinstance(value, NAMED_KINDS):
+            return _reduce_from_main(value, to) if value.__module__ == "__main__" else None
+        if isinstance(value, RRef):
+            return public_rref, (reference_of(value),)
+        if type(value) is Reference:
+            references.append(value)
+            return _arrived, (len(references) - 1,)
+        if scope and is_plain_tensor(value) and value.requires_grad:
+            return scope.reduce_tensor(value)
+        return None
+
+    return *pickling.pack(value, False, reduce), references
+
+
+def _arrived(index: int) -> Reference:
+    return _arriving.get()[index]
+
+
+def _reduce_from_main(value: Any, to: Peer) -> Any:
+    """A function or class of `__main__` goes by name if the receiver runs the same program."""
+    name = getattr(value, "__qualname__", "")
+    if to.main_names is None or find("__main__", name) is not value:
+        return None
+    if name.partition(".")[0] in to.main_names:
+        return NotImplemented
+    return _own_or_copy, (name, _copy_of(value))
+
+
+def _copy_of(value: Any) -> bytes | None:
+    with contextlib.suppress(Exception):
+        file = io.BytesIO()
+        ClosurePickler(file).dump(value)
+        return file.getvalue()
+    return None
+
+
+def _own_or_copy(name: str, copy: bytes | None) -> Any:
+    """For a name that was defined after `init_rpc`: use the receiver's own if it has one by now."""
+    if (own := find("__main__", name)) is not None:
+        return own
+    if copy is None:
+        raise AttributeError(f"__main__ has no {name!r} here; define it before init_rpc()")
+    return pickle.loads(copy)
+
+
+def name_of(function: Any, to: Peer) -> tuple[str, str] | None:
+    """The module and name of a function that the receiver can import, or else None."""
+    if type(function) not in (types.FunctionType, types.BuiltinFunctionType):
+        return None
+    module, name = function.__module__, function.__qualname__
+    if getattr(sys.modules.get(module), name, None) is not function:
+        return None
+    if module == "__main__":
+        return (module, name) if name in (to.main_names or ()) else None
+    return None if cloudpickle.list_registry_pickle_by_value() else (module, name)
+
+
+def named(module: str, name: str) -> Any:
+    """Import rather than look in `sys.modules`, to wait for a thread that is still importing it."""
+    return getattr(importlib.import_module(module), name)
+
+
+def frames_of(header: Header, stream: bytes, buffers: list[memoryview], to: Peer) -> list[Any]:
+    """Completes `header`. The frames may refer to the caller's arrays."""
+    if len(stream) < LOAN_FROM:
+        header.stream = stream
+    else:
+        buffers = [*buffers, memoryview(stream)]
+    if buffers and sum(map(len, buffers)) >= LOAN_FROM:
+        header.loan = to.lender.lend(buffers)
+    return [_encode(header)] if header.loan else [_encode(header), *buffers]
+
+
+class Received:
+    """A message that has taken over its loan and its references, so dropping it releases them."""
+
+    def __init__(self, header: Header, body: list[memoryview], rrefs: RRefContext) -> None:
+        self.header = header
+        self.sender = sender = rrefs.workers.peers[header.sender]
+        self._references = [rrefs.receive(data) for data in header.forks]
+        self._buffers: list[Any] = []
+        self._error: Exception | None = None
+        try:
+            self._buffers = sender.borrower.borrow(header.loan) if header.loan else body[1:]
+        except OSError as error:
+            self._error = sender.failure("reading a message") if sender.has_ended() else error
+
+    def size(self) -> int:
+        """The payload's bytes. Call this before `unpack`."""
+        return len(self.header.stream or b"") + sum(map(len, self._buffers))
+
+    def unpack(self) -> Any:
+        """Call this once only. Afterwards the result alone holds the loan and the references."""
+        if self._error:
+            raise self._error
+        buffers, references, self._buffers, self._references = (
+            self._buffers,
+            self._references,
+            [],
+            [],
+        )
+        stream = buffers.pop() if self.header.stream is None else self.header.stream
+        if not references:
+            return pickling.unpack(stream, buffers)
+        token = _arriving.set(references)
+        try:
+            return pickling.unpack(stream, buffers)
+        finally:
+            _arriving.reset(token)
+
+
+def release_unsent(header: Header, to: Peer, rrefs: RRefContext) -> None:
+    """Release the forks and the loan that were set aside for a message which did not leave."""
+    rrefs.drop_unsent(header.forks)
+    if header.loan:
+        to.lender.recall(header.loan)

@@ -1,0 +1,98 @@
+"""Pickles numpy arrays and torch tensors so that their elements are one contiguous buffer."""
+
+import math
+import pickle
+import sys
+from typing import Any
+
+import numpy as np
+
+from shm._core import move_memory
+from zmqdist.base.arrays import Array, as_array, bytes_of, contiguous, is_tensor
+from zmqdist.transports.tuning import MOVE_TENSOR_FROM
+
+
+def is_plain_tensor(value: Any) -> bool:
+    if not is_tensor(value):
+        return False
+    torch = sys.modules["torch"]
+    dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and dense and value.is_cpu
+
+
+def _elements(array: Array) -> pickle.PickleBuffer:
+    """The buffer wraps an array. One that wraps a memoryview crashes Python's garbage collector if
+    the two end up in the same reference cycle."""
+    elements: Any = bytes_of(contiguous(array))
+    return pickle.PickleBuffer(elements)
+
+
+def reduce_array(array: Array) -> tuple[Any, ...]:
+    fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+    stored = array.T if fortran else array
+    dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
+    return _rebuild_array, (_elements(stored), dtype, stored.shape, fortran)
+
+
+def _own_bytes(buffer: Any) -> Array:
+    if isinstance(buffer, memoryview) and buffer.readonly:
+        # Pickle marks it so because the sender's array was read-only, but the memory is ours.
+        whole = memoryview(buffer.obj)
+        buffer = whole if whole.nbytes == buffer.nbytes else buffer
+    array = np.frombuffer(buffer, np.uint8)
+    return array if array.flags.writeable else array.copy()
+
+
+def _rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], fortran: bool) -> Array:
+    array: Array = np.ndarray(shape, dtype, _own_bytes(buffer))
+    array = contiguous(array)
+    return array.T if fortran else array
+
+
+def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
+    """torch itself would send the whole storage behind a slice. Here only its gaps are dropped."""
+    shape = tuple(tensor.shape)
+    strides = tensor.stride() if tensor.is_contiguous() else _without_gaps(shape, tensor.stride())
+    is_parameter = type(tensor) is not sys.modules["torch"].Tensor
+    facts = (tensor.dtype, shape, strides, tensor.requires_grad, is_parameter)
+    elements = _elements(_in_memory_order(tensor, strides))
+    return _rebuild_tensor, (elements, *facts), vars(tensor) or None, None, None, _set_attributes
+
+
+def _without_gaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Strides with the axes in the same order. An expanded axis, whose stride is 0, goes first."""
+    dense, step = list(strides), 1
+    for axis in sorted(
+        range(len(shape)), key=lambda axis: (strides[axis] or math.inf, shape[axis])
+    ):
+        dense[axis], step = step, step * shape[axis]
+    return tuple(dense)
+
+
+def _in_memory_order(tensor: Any, strides: tuple[int, ...]) -> Array:
+    axes = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    return as_array(tensor, "a tensor").transpose(axes)
+
+
+def _rebuild_tensor(
+    buffer: Any,
+    dtype: Any,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    requires_grad: bool,
+    is_parameter: bool,
+) -> Any:
+    import torch
+
+    data = _own_bytes(buffer)
+    tensor: Any = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    worth_moving = len(data) >= MOVE_TENSOR_FROM and data.ctypes.data % tensor.element_size() == 0
+    if not (worth_moving and move_memory(torch.from_numpy(data), tensor)):
+        bytes_of(_in_memory_order(tensor, strides))[:] = data
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
