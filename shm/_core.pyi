@@ -27,7 +27,7 @@ def rings_bytes(size: int, ring_bytes: int, /) -> int:
     """The zeroed memory that the eager rings among `size` ranks need."""
 
 def is_plain(value: object, /) -> bool:
-    """Whether it is a small tree of built-in values, which any pickler would write alike."""
+    """Whether it is a small tree of built-in values, for which plain `pickle` is enough."""
 
 def move_memory(donor: Any, tensor: Any, /) -> bool:
     """Give a new tensor the memory of another, whose storage has the same size. It stays resizable.
@@ -87,7 +87,7 @@ class Engine(Generic[_W]):
         `inject` for each message that comes.
     refuse_to_wait(request, seconds)
         Raise, because the timeout of a `wait` has run out.
-    hang_up()
+    disconnect()
         Called by an `external` engine that an interrupted call has ended, to tell the other ranks.
     start_thread()
         Start a thread that calls `serve`.

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 
 def claim(fd: int) -> bool:
-    """Lock an open file. False if somebody else has it, or has just cleared it away."""
+    """Lock an open file. False if another process holds the lock, or has just removed the file."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

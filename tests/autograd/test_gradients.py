@@ -4,14 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.rpc.workers import leftovers, on_mortal_workers, on_workers, vanish
+from tests.rpc.workers import current_agent, leftovers, on_mortal_workers, on_workers, vanish
 from zmqdist import PeerFailedError, rpc
 
 torch = pytest.importorskip("torch")
 
 from zmqdist import autograd  # noqa: E402
 from zmqdist.optim import DistributedOptimizer  # noqa: E402
-from zmqdist.rpc.agent.agent import current_agent  # noqa: E402
 
 
 def weight(seed):
@@ -172,7 +171,7 @@ def test_tensors_at_any_depth_arrive_private_by_loan_and_carry_gradients():
         leaves = [torch.arange(float(n)).requires_grad_() for n in (5, 2**18)]
         with autograd.context() as context_id:
             answer = rpc.rpc_sync(1, scale_inside, ({"deep": [leaves]},))
-            assert current_agent.value.workers.peers[1].borrower._leases
+            assert current_agent().workers.peers[1].borrower._leases
             autograd.backward(context_id, [each.square().sum() for (each,) in answer["scaled"]])
             for leaf in leaves:
                 torch.testing.assert_close(autograd.get_gradients(context_id)[leaf], 18 * leaf)

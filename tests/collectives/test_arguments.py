@@ -10,7 +10,7 @@ import pytest
 import zmqdist as dist
 from tests.jobs import on_ranks
 from zmqdist import ReduceOp
-from zmqdist.process_group.options import Options, settle
+from zmqdist.process_group.options import Options, resolve_options
 
 
 def new(*shape, dtype="float32"):
@@ -188,9 +188,12 @@ def test_a_collective_before_init_says_what_to_call():
 def test_explicit_settings_win_over_options_which_win_over_the_environment(monkeypatch):
     monkeypatch.setenv("ZMQDIST_SHM_THRESHOLD", "1k")
     given = Options(timeout=5, shm_threshold="2k")
-    assert settle(None, None).threshold == 1024
-    assert (settle(given, None).threshold, settle(given, None).seconds) == (2048, 5)
-    assert (settle(given, 7, 0).threshold, settle(given, 7, 0).seconds) == (0, 7)
+    assert resolve_options(None, None).threshold == 1024
+    assert (resolve_options(given, None).threshold, resolve_options(given, None).seconds) == (
+        2048,
+        5,
+    )
+    assert (resolve_options(given, 7, 0).threshold, resolve_options(given, 7, 0).seconds) == (0, 7)
     assert (given.shm_threshold, given.seconds) == ("2k", 5)
     with pytest.raises(TypeError, match="pg_options must be"):
-        settle({"timeout": 5}, None)
+        resolve_options({"timeout": 5}, None)

@@ -232,7 +232,7 @@ class TestDeathInRendezvous(FailureCase):
         wait = Rendezvous._wait
 
         def look_only_after_the_others_have_gone(rendezvous, missing):
-            if len(rendezvous._cards) == 3:
+            if len(rendezvous._peers) == 3:
                 self.meet("in", range(3))
                 if self.rank == 0:
                     self.leave()

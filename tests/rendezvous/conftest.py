@@ -1,3 +1,3 @@
-from tests.store.conftest import background, folder, script
+from tests.store.conftest import background, folder, master, pair, script
 
-__all__ = ["background", "folder", "script"]
+__all__ = ["background", "folder", "master", "pair", "script"]

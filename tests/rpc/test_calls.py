@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.rpc.workers import eventually, leftovers, on_workers
+from tests.rpc.workers import current_agent, eventually, leftovers, on_workers
 from zmqdist import rpc
-from zmqdist.rpc.agent.agent import current_agent
 
 
 def name():
@@ -249,12 +248,12 @@ def test_20000_calls_resolve_exactly_once_though_either_side_stalls():
         resolved, callee = [], rpc.rpc_sync(1, os.getpid)
         os.kill(callee, signal.SIGSTOP)
         threading.Timer(1, os.kill, (callee, signal.SIGCONT)).start()
-        listen = current_agent.value.pool._listen
-        current_agent.value.pool._listen = lambda *_: time.sleep(0.01)
+        listen = current_agent().pool._listen
+        current_agent().pool._listen = lambda *_: time.sleep(0.01)
         futures = [rpc.rpc_async(1, operator.neg, (n,)) for n in range(20_000)]
         assert not any(future.done() for future in futures[10:])
         chained = [future.then(lambda done: resolved.append(done.value())) for future in futures]
-        current_agent.value.pool._listen = listen
+        current_agent().pool._listen = listen
         rpc.wait_all(chained)
         assert sorted(resolved) == list(range(-19_999, 1))
 

@@ -7,10 +7,9 @@ import pytest
 
 import zmqdist as dist
 from tests.failures.sandbox import sandbox
-from tests.rpc.workers import eventually, on_workers
+from tests.rpc.workers import current_agent, eventually, on_workers
 from zmqdist import rpc
 from zmqdist.host import folder
-from zmqdist.rpc.agent.agent import current_agent
 from zmqdist.rpc.core.thread_pool import MOST_NESTED
 
 
@@ -91,7 +90,7 @@ def test_deep_nesting_takes_few_descriptors_and_is_refused_past_the_limit():
 def test_a_removed_socket_folder_is_named_as_the_cause(tmp_path, monkeypatch):
     def worker(rank):
         rpc.init_rpc(f"worker{rank}")
-        agent = current_agent.value
+        agent = current_agent()
         if rank == 0:
             eventually(lambda: (tmp_path / "ready").exists())
             shutil.rmtree(folder.path())

@@ -11,9 +11,8 @@ import pytest
 
 import zmqdist as dist
 from tests.jobs import on_ranks
-from tests.rpc.workers import eventually, on_workers
+from tests.rpc.workers import current_agent, eventually, on_workers
 from zmqdist import rpc
-from zmqdist.rpc.agent.agent import current_agent
 
 
 def test_a_world_of_one_needs_no_address_and_can_start_again():
@@ -123,7 +122,6 @@ def test_functions_in_main_use_the_callees_globals_and_classes(tmp_path):
     script = """
 import dataclasses, os
 from zmqdist import rpc
-from zmqdist.rpc.agent.agent import current_agent
 rank, seen = int(os.environ["RANK"]), []
 
 @dataclasses.dataclass
@@ -153,8 +151,7 @@ def test_a_death_fails_pending_calls_frees_its_references_and_lets_shutdown_retu
     script = """
 import os, time, numpy, pytest, zmqdist
 from zmqdist import rpc
-from zmqdist.rpc.agent.agent import current_agent
-from tests.rpc.workers import die, leftovers
+from tests.rpc.workers import current_agent, die, leftovers
 rank, kept = int(os.environ["RANK"]), []
 
 def keep(rref):
@@ -187,7 +184,6 @@ def test_a_script_may_end_without_shutdown_and_with_calls_in_flight(tmp_path):
     script = """
 import os, time, numpy
 from zmqdist import rpc
-from zmqdist.rpc.agent.agent import current_agent
 rpc.init_rpc("w" + os.environ["RANK"])
 for to in (0, 1):
     rpc.rpc_async(to, time.sleep, (50,))
@@ -234,7 +230,7 @@ def test_large_arrays_go_in_frames_when_shared_memory_is_short():
         array = np.arange(2**21)
         answer = rpc.rpc_sync(1 - dist.get_rank(), np.negative, (array,))
         np.testing.assert_array_equal(answer, -array)
-        assert answer.flags.writeable and current_agent.value.outstanding()["loans"] == 0
+        assert answer.flags.writeable and current_agent().outstanding()["loans"] == 0
         rpc.shutdown()
 
     on_ranks(2, worker)

@@ -15,9 +15,15 @@ import pytest
 
 import zmqdist as dist
 from tests.failures.sandbox import can_mount, sandbox, with_own_shm
-from tests.rpc.workers import eventually, leftovers, on_mortal_workers, on_workers, vanish
+from tests.rpc.workers import (
+    current_agent,
+    eventually,
+    leftovers,
+    on_mortal_workers,
+    on_workers,
+    vanish,
+)
 from zmqdist import rpc
-from zmqdist.rpc.agent.agent import current_agent
 from zmqdist.rpc.agent.messages import decode_header
 from zmqdist.rpc.core.termination import TerminationDetector
 from zmqdist.rpc.rref import context
@@ -29,8 +35,8 @@ shelf, held_back = [], []
 @pytest.fixture
 def solo():
     rpc.init_rpc("solo", rank=0, world_size=1)
-    yield current_agent.value
-    if current_agent.value:
+    yield current_agent()
+    if current_agent():
         rpc.shutdown(graceful=False)
 
 
@@ -50,7 +56,7 @@ def pass_on_and_vanish(rref, really):
     if really:
         rpc.rpc_sync(3, shelve, (rref,))
     else:  # the owner has listed the new reference, but it is never sent
-        agent = current_agent.value
+        agent = current_agent()
         rpc.wait_all(agent.rrefs.fork([rref._reference], agent.workers.peers[3], True)[1])
     vanish()
 
@@ -61,7 +67,7 @@ def test_an_rref_outlives_the_worker_that_passed_it_on_but_not_one_that_only_mea
         for worker, really in ((1, True), (2, False)):
             with pytest.raises(dist.PeerFailedError):
                 rpc.rpc_sync(worker, pass_on_and_vanish, (rpc.RRef([worker]), really))
-        eventually(lambda: gc.collect() >= 0 and current_agent.value.outstanding()["owned"] == 1)
+        eventually(lambda: gc.collect() >= 0 and current_agent().outstanding()["owned"] == 1)
         time.sleep(0.3)
         assert rpc.rpc_sync(3, read_the_shelf) == [1]
         assert not leftovers([0, 3])
@@ -70,7 +76,7 @@ def test_an_rref_outlives_the_worker_that_passed_it_on_but_not_one_that_only_mea
 
 
 def hold_back_requests_with_rrefs_from(rank):
-    handle = current_agent.value.on_request
+    handle = current_agent().on_request
 
     def sort(message):
         header = decode_header(message.body[0])
@@ -79,11 +85,11 @@ def hold_back_requests_with_rrefs_from(rank):
         else:
             handle(message)
 
-    current_agent.value.on_request = sort
+    current_agent().on_request = sort
 
 
 def deliver_once_freed():
-    eventually(lambda: held_back and not current_agent.value.outstanding()["owned"])
+    eventually(lambda: held_back and not current_agent().outstanding()["owned"])
     held_back.pop()()
 
 
@@ -109,7 +115,7 @@ def test_a_failed_call_keeps_none_of_its_arguments():
     def check():
         with pytest.raises(dist.PeerFailedError):
             rpc.rpc_sync(1, vanish)
-        eventually(lambda: current_agent.value.workers.peers[1].gone)
+        eventually(lambda: current_agent().workers.peers[1].gone)
         never_made = rpc.remote(0, int, ("x",))
         gc.disable()
         argument = np.arange(2**18)
@@ -119,7 +125,7 @@ def test_a_failed_call_keeps_none_of_its_arguments():
         gc.enable()
         with pytest.raises(ValueError, match="invalid literal"):
             never_made.rpc_sync().method(np.arange(2**18))
-        eventually(lambda: gc.collect() >= 0 and not current_agent.value.outstanding()["loans"], 5)
+        eventually(lambda: gc.collect() >= 0 and not current_agent().outstanding()["loans"], 5)
 
     on_mortal_workers(2, check)
 
@@ -144,7 +150,7 @@ def test_a_handler_may_stop_its_worker_but_a_graceful_stop_is_refused_and_change
     assert rpc.rpc_sync(0, abs, (-1,)) == 1
     with pytest.raises(RuntimeError, match=r"shut ?down"):
         rpc.rpc_async(0, rpc.shutdown, (False,)).wait()
-    eventually(lambda: current_agent.value is None)
+    eventually(lambda: current_agent() is None)
 
 
 @pytest.mark.parametrize("frames_sent", range(5))

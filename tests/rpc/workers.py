@@ -10,7 +10,11 @@ import warnings
 
 import zmqdist as dist
 from zmqdist import rpc
-from zmqdist.rpc.agent.agent import current_agent
+from zmqdist.rpc.agent import agent as agent_module
+
+
+def current_agent():
+    return agent_module.current_agent.value
 
 
 def on_workers(size, function, *args, threads=16, seconds=100):
@@ -41,7 +45,7 @@ def eventually(condition, seconds=20):
 
 def outstanding():
     gc.collect()
-    return {what: count for what, count in current_agent.value.outstanding().items() if count}
+    return {what: count for what, count in current_agent().outstanding().items() if count}
 
 
 def leftovers(ranks):
@@ -58,7 +62,7 @@ def leftovers(ranks):
 
 def delay_requests(seed):
     """From now on this worker reads each request after a random pause, so in any order."""
-    agent, chance = current_agent.value, random.Random(seed)
+    agent, chance = current_agent(), random.Random(seed)
     handle = agent.on_request
 
     def deliver(message):

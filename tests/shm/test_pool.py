@@ -31,7 +31,7 @@ def is_mapped(loan):
         return loan.name in maps.read()
 
 
-@pytest.mark.parametrize("sizes", [[1], [63, 0, 64, 65, 100_001], [pool._STREAM_FROM + 3, 7]])
+@pytest.mark.parametrize("sizes", [[1], [63, 0, 64, 65, 100_001], [2**23 + 3, 7]])
 def test_buffers_arrive_whole_aligned_and_writable(lender, sizes):
     arrays = [noise(size, seed) for seed, size in enumerate(sizes)]
     parts = Borrower().borrow(lend(lender, *arrays))

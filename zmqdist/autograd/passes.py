@@ -38,7 +38,7 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
     edges = [get_gradient_edge(root) for root in _checked(roots)]
     token = current_scope.set(None)  # the calls below are no part of the forward pass
     try:
-        sources = _survey(part, _crossings_behind(part, edges))
+        sources = _trace_sources(part, _crossings_behind(part, edges))
         waiting = Counter(source for each in sources.values() for source in each)
         gradients = _descend(part, edges, [torch.ones_like(root) for root in roots])
         ready = [crossing for crossing in sources if not waiting[crossing]]
@@ -66,7 +66,7 @@ def _checked(roots: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return roots
 
 
-def _survey(part: Context, frontier: list[Crossing]) -> dict[Crossing, list[Crossing]]:
+def _trace_sources(part: Context, frontier: list[Crossing]) -> dict[Crossing, list[Crossing]]:
     """For every crossing that the pass can reach, the crossings that it was computed from."""
     sources: dict[Crossing, list[Crossing]] = {}
     while frontier:

@@ -75,4 +75,4 @@ def _traced(option: str | None) -> Iterator[None]:
     try:
         yield
     finally:
-        say(f"the trace is in {trace.path}; {trace.verdict()}")
+        say(f"the trace is in {trace.path}; {trace.summary_text()}")

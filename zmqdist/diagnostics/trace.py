@@ -81,10 +81,10 @@ class Trace:
         end_ns: int | None = None,
         overlaps: bool = False,
     ) -> None:
-        """An operation that ended at `end_ns`, or now.
+        """Record an operation that ended at `end_ns`, or just now.
 
         `waits` are seconds, by the global rank waited for.
-        One that `overlaps` others of its thread gets its own track, and counts against nobody.
+        One that `overlaps` others of its thread gets its own track, and its waits are not summed.
         """
         arguments = {
             **details,
@@ -139,7 +139,7 @@ class Trace:
                 self._flushing = False
                 fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
-    def verdict(self) -> str:
+    def summary_text(self) -> str:
         """The summary so far, in a sentence."""
         return str(self._summary()[1]["text"])
 
@@ -163,7 +163,7 @@ class Trace:
         os.ftruncate(self._fd, offset + len(data))
 
     def _is_first(self) -> bool:
-        """Every user holds a shared lock of the other kind for as long as it lives."""
+        """Whether no other process has the trace open. Each user holds a shared `flock`."""
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

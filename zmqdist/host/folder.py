@@ -56,7 +56,7 @@ def remove_if_empty() -> None:
 
 
 def sweep() -> None:
-    """Clear what killed jobs have left. A live job holds a lock on each of its things."""
+    """Remove the sockets and segments of killed jobs. A live job holds locks on its own."""
     shm.sweep()
     with contextlib.suppress(FileNotFoundError, DistNetworkError):
         check_private()

@@ -56,7 +56,10 @@ os.register_at_fork(after_in_child=_disown_all)
 
 
 def ending_by_exception() -> bool:
-    """Only at exit: a notebook or a test runner also keeps the exceptions that it has survived."""
+    """Whether the process is exiting because of an uncaught exception.
+
+    `sys.last_value` alone does not say: notebooks and test runners set it, and then go on.
+    """
     return os.getpid() in _exiting and getattr(sys, "last_value", None) is not None
 
 
@@ -98,7 +101,7 @@ def _will_join_children() -> bool:
 
 
 def _hook_multiprocessing() -> None:
-    """Its children end through `os._exit`, which skips `atexit`."""
+    """Also close at the end of a child of multiprocessing, which skips `atexit`."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process() and os.getpid() not in _hooked:
         from multiprocessing.util import Finalize

@@ -19,7 +19,7 @@ _STATE, _FLAGS, _START_TIME = 0, 6, 19  # fields of /proc/PID/stat, counted afte
 
 
 class Process(NamedTuple):
-    """Names a process for good: its start time tells it from a later one with the same id."""
+    """Identifies a process. Its start time tells it from a later one that gets the same id."""
 
     pid: int
     started: int

@@ -23,10 +23,10 @@ from zmqdist.launcher.rank import Failure, Rank
 from zmqdist.wire import endpoint as endpoints
 
 SHUTDOWN_SECONDS = 30.0
-"""After a signal from outside: until SIGKILL. A rank may need it to save a checkpoint."""
+"""The time from a signal from outside to SIGKILL. A rank may need it to save a checkpoint."""
 
-_NOTICE_SECONDS = 1.0  # after a failure: for the others to raise, clean up and end by themselves
-_TERM_SECONDS = 2.0  # after the launcher's own SIGTERM: until SIGKILL
+_NOTICE_SECONDS = 1.0  # after a failure, the time that the other ranks get to end by themselves
+_TERM_SECONDS = 2.0  # the time from the launcher's own SIGTERM to SIGKILL
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _TICK = 0.02
 
@@ -86,18 +86,18 @@ class Job:
             self.wait()
         if failures := self.failures():
             for failure in failures[1:]:
-                if not failure.echo:
+                if not failure.secondary:
                     self._show(failure)
             raise self._error_for(failures[0])
         if late:
             raise DistTimeoutError(f"{name_ranks(late)} did not finish within {seconds:g} s", late)
 
     def failures(self) -> list[Failure]:
-        """The likeliest first cause comes first."""
+        """The failures so far, starting with the likeliest first cause."""
         return sorted(rank.failure for rank in self.ranks if rank.failure)
 
     def forward(self, number: int) -> None:
-        """To the ranks alone, except that stopping and continuing take their children along."""
+        """Send a signal to the ranks. Only SIGSTOP and SIGCONT go to their children too."""
         for rank in self.ranks:
             rank.send_signal(number, False, number in (signal.SIGSTOP, signal.SIGCONT))
 
@@ -193,13 +193,13 @@ class Job:
     def _show(self, failure: Failure) -> None:
         if failure.rank not in self._shown:
             self._shown.add(failure.rank)
-            text = failure.traceback or f"{failure.fate()}\n"
+            text = failure.traceback or f"{failure.describe()}\n"
             Tagger(failure.rank, "stderr").feed(text.encode(errors="replace"))
 
 
 @contextlib.contextmanager
 def _on_cores(cores: list[int] | None) -> Iterator[None]:
-    """A process started in the block inherits this thread's cores, so none of its own escapes."""
+    """Pin the processes that start in the block, from their first instruction, to these cores."""
     with contextlib.ExitStack() as stack:
         if cores:
             stack.callback(os.sched_setaffinity, 0, usable_cores())

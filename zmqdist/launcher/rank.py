@@ -21,10 +21,11 @@ _CHILDREN_SECONDS = 1.0  # between SIGTERM and SIGKILL, for what a rank leaves r
 
 
 class Failure(NamedTuple):
-    """Ordered so that the likeliest first cause is the least."""
+    """How a rank failed. The fields are ordered so that the likeliest first cause sorts first."""
 
-    echo: bool
-    timely: bool
+    secondary: bool
+    """It failed only because another rank had."""
+    time_is_exact: bool
     """False for a sudden death that may be older than `time`, which is when it was noticed."""
     time: float
     rank: int
@@ -32,7 +33,7 @@ class Failure(NamedTuple):
     traceback: str
     blamed: Sequence[int] = ()
 
-    def fate(self) -> str:
+    def describe(self) -> str:
         if self.traceback:
             return f"failed:\n\n{self.traceback.rstrip()}"
         if self.exitcode < 0:
@@ -40,7 +41,7 @@ class Failure(NamedTuple):
         return f"exited with code {self.exitcode}"
 
     def error(self) -> ProcessFailedError:
-        return ProcessFailedError(f"rank {self.rank} {self.fate()}", self.rank, self.exitcode)
+        return ProcessFailedError(f"rank {self.rank} {self.describe()}", self.rank, self.exitcode)
 
 
 def signal_name(number: int) -> str:
@@ -165,8 +166,8 @@ class Rank:
         for fd in self.readers:
             self.read(fd)
         if code and not self.failure and not self._signalled:
-            timely = self._outlived_first_failure
-            self.failure = Failure(False, timely, time.monotonic(), self.number, code, "")
+            time_is_exact = self._outlived_first_failure
+            self.failure = Failure(False, time_is_exact, time.monotonic(), self.number, code, "")
         return True
 
     def _kill(self, number: int, with_children: bool) -> None:
@@ -190,5 +191,5 @@ class Rank:
                 self.result = details[0]
             elif not self._signalled:
                 when, code, traceback, blamed = details
-                echo = bool(blamed)
-                self.failure = Failure(echo, True, when, self.number, code, traceback, blamed)
+                secondary = bool(blamed)
+                self.failure = Failure(secondary, True, when, self.number, code, traceback, blamed)

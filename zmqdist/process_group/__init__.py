@@ -8,7 +8,7 @@ communicator.py      owns the engine and answers its hooks
 single_host.py       the communicator for ranks that share memory
 hierarchical.py      the communicator for ranks on several hosts
 checks.py            converts unusual arguments, and says what is wrong with the others
-failure_detector.py  decides that a wait is hopeless, and whose fault that is
+failure_detector.py  decides that a wait has failed, and which rank is the cause
 mismatch.py          says who passed what when the ranks' calls differ
 work.py              what an asynchronous call returns
 object_exchange.py   collectives on pickled objects

@@ -1,4 +1,4 @@
-"""Forming a group: meet on the store, agree on settings, and share one segment."""
+"""Forms a group: the ranks find each other on a store, compare settings, and map one segment."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ class JobContext:
 
     store: Store
     token: str = ""
+    """Unique to the job. It is empty until the first group has formed."""
     processes: dict[int, Process] = field(default_factory=dict)
     oversubscribed: bool = False
     same_program: bool = True
@@ -72,7 +73,7 @@ def bootstrap(
     options: Options,
     job: JobContext,
 ) -> Communicator:
-    """Returns once all the members have attached."""
+    """Returns once every member has mapped the group's segment."""
     if params.size > shm.MAX_RANKS and not (spans_hosts() or variable("ZMQDIST_HOST_ID")):
         raise ValueError(f"a group has at most {shm.MAX_RANKS} ranks on a host, not {params.size}")
     for sentence in () if job.token else misspellings():
@@ -179,7 +180,11 @@ def _require_torch(rendezvous: Rendezvous, global_ranks: tuple[int, ...]) -> Non
 
 @contextlib.contextmanager
 def _first_cause(job: JobContext, global_ranks: tuple[int, ...]) -> Iterator[None]:
-    """A rendezvous sees who is gone, or only that its store is. The older groups know why."""
+    """If forming a group fails because a rank is gone, name the rank that failed first.
+
+    The rendezvous sees only that a rank, or the store's host, has gone. That rank may have left
+    because of another, which the failure records of this process's earlier groups can tell.
+    """
     try:
         yield
     except (PeerFailedError, DistNetworkError) as error:
@@ -191,7 +196,7 @@ def _first_cause(job: JobContext, global_ranks: tuple[int, ...]) -> Iterator[Non
             raise
         failure = PeerFailedError(f"forming a group: {name_ranks(causes)} died or left", causes)
         for detector in detectors:
-            detector.excuse(failure)
+            detector.note_failure(failure)
         if failure.ranks == named:
             raise
         raise failure from error
@@ -219,7 +224,7 @@ def _share_segment(
         try:
             return shm.Segment.attach(offer.name), offer
         except FileNotFoundError:
-            rendezvous.await_failure()  # somebody has given up and removed it
+            rendezvous.await_failure()  # a rank that has failed has removed the segment
     budget = tuning.budget_for(len(job.detectors), shm.free_bytes())
     sizes = tuning.sizes_for(params.size, options.threshold, budget)
     segment, offer = shm_transport.create(

@@ -53,7 +53,7 @@ def tag(operation: str, value: Any) -> int:
 
 
 def seconds(timeout: Timeout) -> float | None:
-    """None for no limit."""
+    """A timeout in seconds, or None if there is no limit."""
     limit = to_seconds(timeout)
     return None if math.isinf(limit) else limit
 

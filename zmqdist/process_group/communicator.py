@@ -23,7 +23,7 @@ from zmqdist.transports.tuning import TRANSPORTS, Sizes
 if TYPE_CHECKING:
     from zmqdist.diagnostics.trace import Trace
 
-_PARTING_SECONDS = 0.5  # for work in flight, when a script ends without waiting for it
+_DRAIN_SECONDS = 0.5  # for work in flight, when a script ends without waiting for it
 _JOIN_SECONDS = 0.5  # the background thread may be inside somebody's callback
 _EXIT_JOIN_SECONDS = 30.0
 
@@ -31,7 +31,7 @@ _EXIT_JOIN_SECONDS = 30.0
 class Communicator:
     engine: Engine[Work]
     all_gather_bytes: Callable[[str, bytes, bool, Callable[[list[bytes]], Any]], Any]
-    """As the engine's method of that name."""
+    """Behaves as `Engine.all_gather_bytes`, also in a group that spans hosts."""
 
     def __init__(self, detector: FailureDetector, sizes: Sizes, trace: Trace | None) -> None:
         self.detector, self.sizes = detector, sizes
@@ -57,7 +57,7 @@ class Communicator:
     def close(self) -> None:
         try:
             if not ending_by_exception():
-                self.engine.drain(_PARTING_SECONDS)
+                self.engine.drain(_DRAIN_SECONDS)
         finally:
             healthy = not self.engine.ended
             self.detector.leave()
@@ -72,8 +72,11 @@ class Communicator:
         self.detector.disown()
 
     def _join_thread(self) -> None:
-        """A callback that is still running gets more time at exit. Python would otherwise end its
-        thread, which aborts the process if the callback is a torch future's."""
+        """Wait briefly for the background thread, and for longer at exit if it is in a callback.
+
+        Python would otherwise kill the thread at exit, which aborts the process if the callback
+        belongs to a torch future.
+        """
         if (thread := self._thread) and not (self.is_background_thread() or threads_are_green()):
             thread.join(_JOIN_SECONDS)
             if thread.is_alive() and not ending_by_exception():

@@ -1,8 +1,8 @@
-"""Decides that a wait is hopeless, and whose fault that is.
+"""Decides that a wait can never end, or has timed out, and which rank is the cause.
 
 A rank that gives up because of another writes that rank's number in its failure record, in shared
 memory. Whoever then finds it gone blames the rank in the record, so every rank reports the first
-cause and not an echo.
+cause, and not a rank that only left because of it.
 """
 
 from __future__ import annotations
@@ -28,14 +28,16 @@ from zmqdist.errors import (
 from zmqdist.host.lifetime import ending_by_exception
 from zmqdist.host.process import Process
 
-_EXCUSE_SECONDS = 5.0  # a rank that leaves later than this after a failure has its own reasons
+_RECENT_SECONDS = 5.0  # leaving a group this soon after a failure elsewhere is blamed on that
 _SOON_SECONDS = 0.001
 _STEP_GRACE_SECONDS = 0.25
-"""A rank that is missing from a step within a call may itself wait for a payload. This lets it time
-out first, and say whose."""
+"""Wait this much longer in the middle of a call. The missing rank may itself be waiting for a
+payload, and should time out first so that it can report that payload's sender."""
 
 
 class _Record(msgspec.Struct, array_like=True):
+    """A failure record: the ranks that its writer blames, and whether they were only late."""
+
     ranks: list[int]
     late: bool = False
 
@@ -45,7 +47,9 @@ class _Record(msgspec.Struct, array_like=True):
 
 
 class FailureDetector:
-    """Ranks are group ranks here, except in records and errors, which use global ranks.
+    """Watches one group for this rank, and ends the group when a wait fails.
+
+    Ranks are group ranks here, except in records and errors, which use global ranks.
 
     `processes` is empty if the ranks are on several hosts. `siblings` are the detectors of this
     process's other groups.
@@ -69,7 +73,7 @@ class FailureDetector:
         self.pause = 0.1 + 0.0005 * len(processes)
         self._processes = processes
         self._siblings = siblings
-        self._excuse: tuple[_Record, float, object] | None = None
+        self._recent_failure: tuple[_Record, float, object] | None = None
 
     def begin(self, engine: Engine[Any], end: Callable[[], object]) -> None:
         """`end` ends the engine, and whatever else the other ranks may be waiting on."""
@@ -80,7 +84,7 @@ class FailureDetector:
 
     def check(self, awaited: Request | None, waited: float) -> float:
         """End the group if a wait is hopeless. Returns the seconds until the next check."""
-        gone = self.gone()  # looked at first: a rank may do its part and then leave
+        gone = self.gone()  # before the poll, since a rank may do its part and then leave
         messages = self._engine.messages() if gone else []  # the poll does not cover later ones
         has_backlog = self._engine.poll()
         remaining = self._check_collectives(gone)
@@ -95,9 +99,9 @@ class FailureDetector:
         return max(0.0, min(self.pause, remaining))
 
     def expire(self, request: Request) -> None:
-        """Somebody has waited for a request for the group's whole timeout.
+        """Time a message out, because a thread has waited for it for the group's whole timeout.
 
-        Only that times a message out, so a receive may stay posted for any time.
+        Nothing else times a message out, so a receive may stay posted for any time.
         """
         found = details(request)
         if isinstance(found, Message) and not found.is_done:
@@ -138,7 +142,7 @@ class FailureDetector:
         now, limits = time.monotonic(), []
         left = self.seconds - stalled if head.deadline is None else head.deadline - now
         if missing:
-            # One that came and then timed out does not cut short our own wait.
+            # Ignore ranks that arrived and then timed out; keep our own deadline.
             self.blame(head, [r for r in gone if r in missing or not self._record_of(r).late])
             limits.append((left + _STEP_GRACE_SECONDS * head.is_step, head))
         elif head.is_done and queued:  # its callbacks hold up the queue
@@ -152,7 +156,7 @@ class FailureDetector:
         return left
 
     def _check_messages(self, messages: list[Request], gone: list[int]) -> None:
-        crashed = [rank for rank in gone if not self.left_in_peace(rank)]
+        crashed = [rank for rank in gone if not self.left_cleanly(rank)]
         for request in map(message, messages):
             if request.is_done or request.is_external:
                 continue
@@ -184,7 +188,7 @@ class FailureDetector:
         known |= {r for r, each in enumerate(self._processes) if r not in known and each.is_dead()}
         return sorted((known | self.disconnected) - {self.rank})
 
-    def left_in_peace(self, rank: int) -> bool:
+    def left_cleanly(self, rank: int) -> bool:
         if not self._processes:  # a closed connection does not say why
             return True
         return rank in self._engine.left() and not self._engine.read_record(rank)
@@ -201,13 +205,13 @@ class FailureDetector:
             return
         records = [self._record_of(rank) for rank in gone]
         if dead := {rank for record in records if not record.late for rank in record.ranks}:
-            fates = [*map(self._fate, sorted(dead)), self._other_messages(request)]
-            problem = "; ".join(filter(None, fates))
+            causes = [*map(self._what_happened_to, sorted(dead)), self._other_messages(request)]
+            problem = "; ".join(filter(None, causes))
             self.fail(PeerFailedError(f"{self.name(request)}: {problem}", dead))
             return
         late = {rank for record in records for rank in record.ranks}
-        quitters = name_ranks(self.global_ranks[rank] for rank in gone)
-        problem = f"{quitters} timed out waiting for {name_ranks(late)}"
+        timed_out = name_ranks(self.global_ranks[rank] for rank in gone)
+        problem = f"{timed_out} timed out waiting for {name_ranks(late)}"
         self.fail(DistTimeoutError(f"{self.name(request)}: {problem}", late))
 
     def _record_of(self, rank: int) -> _Record:
@@ -217,7 +221,7 @@ class FailureDetector:
         except msgspec.DecodeError:  # there is none, or its writer was killed half way
             return _Record([self.global_ranks[rank]])
 
-    def _fate(self, global_rank: int) -> str:
+    def _what_happened_to(self, global_rank: int) -> str:
         if global_rank not in self.global_ranks:
             return f"rank {global_rank} failed, and a rank of this group left because of that"
         if not self._processes:
@@ -238,7 +242,7 @@ class FailureDetector:
             if isinstance(error, RanksError) and error.ranks:
                 self._write(_Record.of(error))
                 for sibling in list(self._siblings):
-                    sibling.excuse(error)
+                    sibling.note_failure(error)
         self._end()
 
     def error(self) -> DistBackendError:
@@ -260,25 +264,25 @@ class FailureDetector:
 
     def leave(self) -> None:
         if not self.failure:  # otherwise the record says why already
-            if record := self._parting_record():
+            if record := self._record_for_leaving():
                 self._write(record)
             self.failure = DistBackendError(f"{self.title} has been destroyed")
         self._engine.end()
         self._siblings.discard(self)
 
-    def excuse(self, error: RanksError) -> None:
-        """This process has met `error` elsewhere. If it leaves this group now, that is why."""
+    def note_failure(self, error: RanksError) -> None:
+        """Remember an error from another group, as the cause if this rank now leaves this one."""
         if self.failure:
             return
         record = _Record.of(error)
-        self._excuse = (record, time.monotonic(), self._progress())
+        self._recent_failure = (record, time.monotonic(), self._progress())
         if not record.late and set(record.ranks) & set(self.global_ranks):
             self._write(record)  # now, in case we are killed: this group has lost that rank too
 
-    def _parting_record(self) -> _Record | None:
-        if self._excuse:
-            record, when, progress = self._excuse
-            if time.monotonic() - when < _EXCUSE_SECONDS and progress == self._progress():
+    def _record_for_leaving(self) -> _Record | None:
+        if self._recent_failure:
+            record, when, progress = self._recent_failure
+            if time.monotonic() - when < _RECENT_SECONDS and progress == self._progress():
                 return record
         return _Record([self.global_ranks[self.rank]]) if ending_by_exception() else None
 

@@ -60,7 +60,7 @@ class HierarchicalCommunicator(Communicator):
             local.engine, everyone, hosts, PrefixStore("leaders", store)
         )
         self._messages = GlooMessages(everyone, self.engine, detector.disconnected.add)
-        detector.begin(self.engine, self.hang_up)
+        detector.begin(self.engine, self.disconnect)
 
     def carried(self) -> tuple[tuple[int, int], ...]:
         return self._local.carried()
@@ -71,7 +71,7 @@ class HierarchicalCommunicator(Communicator):
 
     def _close_transports(self, flush: bool) -> None:
         self._local.close()
-        self._collectives.hang_up()
+        self._collectives.disconnect()
         self._messages.join()
 
     def _all_gather_bytes(
@@ -113,7 +113,7 @@ class HierarchicalCommunicator(Communicator):
             detector.fail(error)
             raise detector.error() from None
         except BaseException:
-            self.hang_up()
+            self.disconnect()
             raise
 
     # The engine's hooks
@@ -127,10 +127,10 @@ class HierarchicalCommunicator(Communicator):
             self._collectives.carry(call, *pieces(request))
         return None
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self.engine.end()
         self._local.detector.fail(self.detector.error())
-        self._collectives.hang_up()
+        self._collectives.disconnect()
 
     def transfer(self, request: Request) -> None:
         self._messages.listen()

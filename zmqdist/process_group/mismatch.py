@@ -22,7 +22,7 @@ _USUAL_LABELS = ("output=", "input=", "")
 
 
 def describe_call(call: Collective, global_ranks: Sequence[int]) -> bytes:
-    """This rank's side, for `collective_mismatch` on every rank."""
+    """Describe this rank's call. All the ranks' descriptions then go to `collective_mismatch`."""
     *labels, root_label = _LABELS.get(call.operation, _USUAL_LABELS)
     labelled = zip(labels, call.arguments, strict=True)
     shown = [label + _show(value) for label, value in labelled if value is not None]

@@ -25,7 +25,9 @@ from zmqdist.serialization.pickling import Packed, pack, unpack
 NOTHING: Any = object()
 """In place of an object: this rank sends none, or got none."""
 
-# The first byte of what a rank says in the first round. A pickle stream starts with none of them.
+# In the first round each rank sends a head. It is either a whole pickle stream, or starts with one
+# of these bytes, as no stream does: pickling failed; the sizes of large objects follow; a stream
+# for each rank follows; there is no object.
 _FAILED, _SIZES, _STREAMS, _NONE = b"F", b"S", b"M", b"N"
 _SIZE = struct.Struct("<QI")  # the manifest's bytes, and the number of buffers
 _EMPTY = np.empty(0, np.uint8)

@@ -21,7 +21,7 @@ from zmqdist.transports.zmq import ZmqTransport
 if TYPE_CHECKING:
     from zmqdist.diagnostics.trace import Trace
 
-_STRAGGLER_SECONDS = 5.0  # for what ZeroMQ still has under way when its sender leaves
+_IN_FLIGHT_SECONDS = 5.0  # for what ZeroMQ still has under way when its sender leaves
 
 
 class SingleHostCommunicator(Communicator):
@@ -93,8 +93,8 @@ class SingleHostCommunicator(Communicator):
         timeout, deadline = (call.timeout, call.deadline) if call else (None, None)
 
         def check(source: int, waited: float) -> None:
-            in_flight = not call and waited < _STRAGGLER_SECONDS
-            if source in detector.gone() and not (in_flight and detector.left_in_peace(source)):
+            in_flight = not call and waited < _IN_FLIGHT_SECONDS
+            if source in detector.gone() and not (in_flight and detector.left_cleanly(source)):
                 detector.blame(request, [source])
             if waited >= detector.seconds if deadline is None else time.monotonic() >= deadline:
                 detector.fail(detector.timeout(request, timeout or detector.seconds, [source]))

@@ -66,7 +66,7 @@ class Work(Request):
 
 
 class _ChainedFuture(Future[Any]):
-    """Waiting for it counts as waiting for the work, so the group's timeout applies."""
+    """A future that follows from a `Work`. Waiting for it waits for the work, with its timeout."""
 
     def __init__(self, work: Work) -> None:
         super().__init__()
@@ -104,7 +104,7 @@ class _ChainedFuture(Future[Any]):
 
 
 class _WorkFuture(_ChainedFuture):
-    """A view of the work itself, which needs no callback unless it is given one."""
+    """The future of the work itself. It reads the work's state, so making one costs no callback."""
 
     def done(self) -> bool:
         if not self._work.is_completed():

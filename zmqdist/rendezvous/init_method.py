@@ -31,7 +31,7 @@ _MOST_RANKS = 2**16
 
 
 class RendezvousParams(NamedTuple):
-    """Where ranks meet, and who this one is."""
+    """The store on which the ranks meet, this process's rank, and the number of ranks."""
 
     store: Store
     rank: int
@@ -149,7 +149,7 @@ def _torchruns_store(host: str, port: int, seconds: float) -> Store:
 
 
 def _local_endpoint(host: str, port: int) -> str:
-    """On one host these only name the job. Under torchrun, torch has the port itself."""
+    """On one host the address only names an ipc socket, since torchrun may be using the port."""
     network = os.stat("/proc/self/ns/net").st_ino
     return endpoints.private(f"env-{zlib.crc32(f'{host} {network}'.encode()):08x}-{port}")
 
@@ -159,7 +159,7 @@ def _state(store: ZmqStore) -> State:
 
 
 def _host(endpoint: str, seconds: float) -> Store:
-    """Serve the store, unless one that an earlier group left there can be shared."""
+    """On rank 0: serve the store, or reuse the server that an earlier group has left there."""
     deadline = time.monotonic() + min(seconds, LINGER_SECONDS + 1)
     while True:
         ours = running_at(endpoint)

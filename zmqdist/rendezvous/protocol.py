@@ -1,7 +1,8 @@
-"""Ranks meet on a store, check that they belong together, and swap a few small messages.
+"""The rendezvous: ranks announce themselves, compare settings, and exchange a few small messages.
 
-They append to one log, each entry under the next free key. All read the same entries in the same
-order, so all come to the same verdict. Attempts are numbered, so a store can host any number.
+The ranks append to one log on a store, each entry under the next free key. All of them read the
+same entries in the same order, so all reach the same conclusion about success or failure. Each
+attempt has a number and a log of its own, so one store can host any number of them.
 """
 
 from __future__ import annotations
@@ -31,12 +32,12 @@ from zmqdist.store.prefix import PrefixStore
 from zmqdist.store.protocol import StoreGoneError, StoreTimeoutError
 
 _SLICE = 0.04
-_GRACE = 3.0  # how long a doomed rendezvous stays open, so that ranks on their way hear why
-_RECENT = 30.0  # how long its outcome concerns those who come after that
+_GRACE = 3.0  # how long a failing rendezvous stays open, so that late ranks learn the cause
+_RECENT = 30.0  # for how long after that a rank that arrives is still told of the failure
 
 
 class PeerInfo(msgspec.Struct, tag=True):
-    """A rank announces itself. `settings` must be equal on all ranks; `payload` need not."""
+    """What a rank announces. `settings` must be equal on all ranks, and `payload` may differ."""
 
     rank: int
     size: int
@@ -78,7 +79,9 @@ _decode_entry = msgspec.msgpack.Decoder(_Entry).decode
 
 
 class Rendezvous:
-    """Use it in a `with` block, so that an exception on one rank reaches the others.
+    """One rank's part in a rendezvous.
+
+    Use it in a `with` block, so that an exception on one rank reaches the others.
 
     `names` are the ranks as errors should call them. `expected` are their processes, if known.
     """
@@ -106,17 +109,17 @@ class Rendezvous:
         self._failure: _Failure | None = None
 
     def join(self, settings: Mapping[str, str], payload: bytes = b"") -> list[PeerInfo]:
-        """Wait for every rank, and return their peers in rank order."""
+        """Wait for every rank, and return what each announced, in rank order."""
         rank, size = self._params.rank, self._params.size
         info = PeerInfo(rank, size, Process.current(), dict(settings), payload, os.urandom(8))
         self._expected = self._expected or launched_processes(self._params.store, size)
-        suspicion = self._announce(info)
+        earlier_conflict = self._announce(info)
         give_up_at = time.monotonic() + _GRACE
         conflict = None
         while not self._is_complete():
             if self._is_stale(info):
                 self._end_attempt()
-                suspicion, conflict = self._announce(info), None
+                earlier_conflict, conflict = self._announce(info), None
                 continue
             if not conflict and (conflict := _conflict(self._peers, self._names)):
                 give_up_at = time.monotonic() + _GRACE
@@ -124,8 +127,8 @@ class Rendezvous:
             overdue = time.monotonic() > min(give_up_at, self._deadline)
             if conflict and (everyone_knows or overdue):
                 self._fail(_Failure(f"{self._title}: {_conflict(self._peers, self._names)}"))
-            if suspicion and overdue and len(self._peers) == 1:
-                self._fail(_Failure(f"{self._title}: {suspicion}"))
+            if earlier_conflict and overdue and len(self._peers) == 1:
+                self._fail(_Failure(f"{self._title}: {earlier_conflict}"))
             self._wait(set(range(size)) - {other.rank for other in self._peers})
         if info not in self._peers:
             self._attempt = None  # the others are complete without us; do not disturb them
@@ -137,11 +140,11 @@ class Rendezvous:
         return self._collect(range(self._params.size), payload)
 
     def broadcast(self, payload: bytes) -> bytes:
-        """Rank 0's payload."""
+        """Returns the payload of rank 0."""
         return self._collect([0], payload)[0]
 
     def await_failure(self) -> NoReturn:
-        """For a rank that sees the effect of another's failure before its report."""
+        """Wait for another rank to report its failure, whose effect this rank has seen already."""
         give_up_at = time.monotonic() + _GRACE
         while time.monotonic() < give_up_at:
             self._wait(set())
@@ -197,7 +200,7 @@ class Rendezvous:
         return bool(peers) and len(peers) == peers[0].size and not _conflict(peers, self._names)
 
     def _is_stale(self, mine: PeerInfo) -> bool:
-        """A dead process holds a rank that another claims: the attempt is a killed job's."""
+        """Whether a killed job left this attempt: a dead process has a rank that another claims."""
         peers = self._peers if mine in self._peers else [*self._peers, mine]
         claims = Counter(info.rank for info in peers)
         return not self._failure and any(claims[c.rank] > 1 and c.process.is_dead() for c in peers)
@@ -205,10 +208,13 @@ class Rendezvous:
     # Steps
 
     def _announce(self, info: PeerInfo) -> str | None:
-        """Enter the current attempt. Returns a doubt that the one before it raises, if any."""
+        """Join the current attempt.
+
+        Returns this rank's conflict with the attempt before, if it may have come too late for that.
+        """
         while True:
             attempt = self._store.add("attempt", 0)
-            suspicion = self._look_back(attempt - 1, info)
+            earlier_conflict = self._check_earlier_attempt(attempt - 1, info)
             self._attempt, self._position, self._peers = attempt, 0, []
             self._append(info)
             if self._failure:
@@ -216,11 +222,15 @@ class Rendezvous:
             elif self._is_stale(info):
                 self._end_attempt()
             else:
-                return suspicion
+                return earlier_conflict
             self._failure = None
 
-    def _look_back(self, attempt: int, info: PeerInfo) -> str | None:
-        """Was that attempt the one that this process is late for?"""
+    def _check_earlier_attempt(self, attempt: int, info: PeerInfo) -> str | None:
+        """Check whether this process was meant to join an attempt that has just ended.
+
+        If that attempt failed without it, raise the same failure. If it succeeded with another
+        world size, return the conflict, to be reported if no other rank joins the new attempt.
+        """
         key = f"{attempt}/outcome"
         if attempt < 0 or not self._store.check([key]):
             return None
@@ -270,7 +280,7 @@ class Rendezvous:
         return [self._names[r] for r, p in processes.items() if r in known and p.is_dead()]
 
     def _fail(self, failure: _Failure) -> NoReturn:
-        """The first failure in the log is everybody's."""
+        """Log the failure, and raise the first one in the log, as every other rank will."""
         if not self._failure:
             self._append(failure)
         self._conclude()

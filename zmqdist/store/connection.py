@@ -20,7 +20,9 @@ from zmqdist.store.server import ServerInfo
 from zmqdist.wire.endpoint import check_not_removed
 from zmqdist.wire.req_client import DisconnectedError, ReqClient
 
-_GRACE = 1.0  # the server reports timeouts, since it knows what is missing; this is for its silence
+# The server reports timeouts, since it knows which keys are missing. A client gives up by itself
+# only if the server has not answered this many seconds later.
+_GRACE = 1.0
 
 
 class Connection:

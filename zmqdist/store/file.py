@@ -31,8 +31,8 @@ from zmqdist.store.table import WRITES, Blocked, Table
 _MAGIC = b"zmqdist1"
 _HEADER = struct.Struct("<8sQII")
 _LENGTH = struct.Struct("<I")
-_MUTEX, _PRESENCE = 0, 1  # the bytes that are locked: by one user at a time, and by all of them
-_LONGEST_SLEEP = 0.25  # a wake-up does not reach another host, or a thread that Ctrl-C is for
+_MUTEX, _PRESENCE = 0, 1  # lock offsets: one held during a request, and one shared by every user
+_LONGEST_SLEEP = 0.25  # wake-ups do not cross hosts, and the sleep must let Ctrl-C through
 _LEAST_LOCK_SECONDS = 1.0  # a healthy user may hold the lock for longer than a very short timeout
 _LONGEST_PAUSE = 0.005
 T = TypeVar("T")
@@ -127,7 +127,7 @@ class _Log:
             self._end_word = memoryview(mmap.mmap(again.fileno(), _HEADER.size))[len(_MAGIC) :]
 
     def apply(self, request: Request, seconds: float) -> tuple[Any, int]:
-        """The result, and where the log ended then."""
+        """Returns the request's result, and the length of the log after it."""
 
         def action() -> tuple[Any, int]:
             header = self._header()
@@ -151,7 +151,7 @@ class _Log:
         sleep_on(self._end_word, end % 2**32, seconds)
 
     def close(self) -> None:
-        if _this_thread.holds_lock:  # the garbage collector calls, and the turn would never come
+        if _this_thread.holds_lock:  # called by the garbage collector, so locking would deadlock
             _this_thread.to_close.append(self)
             return
         with contextlib.suppress(DistStoreError):
@@ -166,7 +166,7 @@ class _Log:
             os.close(fd)
 
     def _open(self, seconds: float) -> bool:
-        """False if the last user removed the file just as we came."""
+        """Returns False if the last user removed the file while this one was opening it."""
         try:
             self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:

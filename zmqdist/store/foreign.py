@@ -26,7 +26,7 @@ def adapt(store: Any) -> Store:
 
 
 class _ForeignStore(Store):
-    """Waits by asking again: torch's own waits ignore Ctrl-C and log every timeout."""
+    """It waits by polling, because torch's own waits ignore Ctrl-C and log every timeout."""
 
     def __init__(self, store: Any) -> None:
         self._store = store

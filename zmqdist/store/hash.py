@@ -33,7 +33,7 @@ class HashStore(Store):
 
 
 class _Contents:
-    """A signal handler may raise at any point, which a `threading.Condition` would not survive."""
+    """Waiters use queues, because a signal handler that raises can corrupt a `Condition`."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

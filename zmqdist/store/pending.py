@@ -30,12 +30,12 @@ class PendingRequests:
         self._by_key: dict[str, dict[PendingRequest, None]] = {}
         self._by_deadline: list[
             PendingRequest
-        ] = []  # a heap; answered entries linger until compaction
+        ] = []  # a heap, cleared of answered ones now and then
         self._per_connection: Counter[bytes] = Counter()
         self._compact_at = 64
 
     def add(self, pending: PendingRequest) -> None:
-        """Start to keep a request; `wait_for` follows, and in the end `remove`."""
+        """Start to hold a request. Call `wait_for` next, and `remove` once it is answered."""
         if self._per_connection[pending.message.sender] >= _MOST_PER_CONNECTION:
             raise DistStoreError(
                 f"more than {_MOST_PER_CONNECTION} blocked requests on a connection"
@@ -59,7 +59,7 @@ class PendingRequests:
             del self._per_connection[sender]
 
     def waiting_for(self, key: str) -> list[PendingRequest]:
-        """In order of arrival."""
+        """The requests that wait for this key, in order of arrival."""
         return list(self._by_key.get(key, ()))
 
     def next_deadline(self) -> float:

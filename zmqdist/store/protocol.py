@@ -54,7 +54,7 @@ _decode_reply = msgspec.msgpack.Decoder(tuple[Status, Any]).decode
 
 
 def nested_call() -> DistStoreError:
-    """For a signal handler or a finalizer that runs in the middle of a change to the contents."""
+    """The error for a signal handler or finalizer that uses a store in the middle of a request."""
     return DistStoreError("the store is in use by the call that this one has interrupted")
 
 

@@ -27,15 +27,15 @@ LINGER_SECONDS = 10.0
 _LINGER_AFTER_EXCEPTION = 1.0  # enough for the others to read why a rendezvous failed
 _TICK = 0.1
 _SWEEP_SECONDS = 1.0
-_GREETINGS = ("hello", "bye")
+_SESSION_OPS = ("hello", "bye")
 _BACKLOG = 16  # unread replies for each connection; more are dropped, to bound memory
 _log = logging.getLogger(__name__)
 
 
 class State(str, enum.Enum):
     SERVING = "serving"
-    RETIRED = "retired"  # its host is done with it; it stops when the clients are too
-    EXITING = "exiting"  # the same, but its process is ending and will not wait for long
+    RETIRED = "retired"  # the master has dropped the store; the server stops with its last client
+    EXITING = "exiting"  # the same, but the master's process is ending, so it waits only briefly
 
 
 class ServerInfo(msgspec.Struct, array_like=True):
@@ -124,7 +124,9 @@ class Server(threading.Thread):
             if request.server not in (0, self._id):
                 raise StoreGoneError("another store has taken its address")
             result = (
-                self._greet(request) if request.op in _GREETINGS else self._table.apply(request)
+                self._track_client(request)
+                if request.op in _SESSION_OPS
+                else self._table.apply(request)
             )
             if isinstance(result, Blocked):
                 seconds = request.timeout if request.timeout > 0 else math.inf
@@ -162,7 +164,7 @@ class Server(threading.Thread):
     def _refuse(self, message: Message, error: DistError) -> None:
         self._router.send(message.envelope, [protocol.encode_error(error)])
 
-    def _greet(self, request: Request) -> ServerInfo | None:
+    def _track_client(self, request: Request) -> ServerInfo | None:
         """Clients say hello and bye, so that the server knows when it may stop."""
         try:
             (name,) = request.keys
@@ -183,6 +185,6 @@ class Server(threading.Thread):
 
 
 def running_at(endpoint: str) -> Server | None:
-    """This process's server at that endpoint."""
+    """The server that this process runs at that endpoint, if there is one."""
     servers = (thread for thread in threading.enumerate() if isinstance(thread, Server))
     return next((server for server in servers if server.endpoint == endpoint), None)

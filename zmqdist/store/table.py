@@ -68,7 +68,7 @@ class Table:
             self._write(key, value)
 
     def _wait(self, request: Request) -> Blocked | None:
-        """The request remembers where it was stuck, and looks there first when it comes again."""
+        """`request.number` records the missing key, so that a retry starts from there."""
         values, keys = self._values, request.keys
         for position in range(request.number, request.number + len(keys)):
             if (key := keys[position % len(keys)]) not in values:
@@ -135,7 +135,7 @@ class Table:
         return len(self._queues.get(request.keys[0], ()))
 
     def _arrive(self, request: Request) -> int:
-        """Count one more at a barrier, and return the count at which this one may pass."""
+        """Count an arrival at a barrier, and return the count at which that caller may go on."""
         key, size = request.keys[0], request.number
         if not 0 < size < 2**31:
             raise DistStoreError(f"a barrier cannot be for {size} clients")

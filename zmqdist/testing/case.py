@@ -1,4 +1,4 @@
-"""The parent's side of a test: start the ranks, wait for them, and give the verdict."""
+"""The parent's side of a test: start the ranks, wait for them, and report the result."""
 
 from __future__ import annotations
 
@@ -188,7 +188,7 @@ class MultiProcessTestCase(unittest.TestCase):
 
         results = [result_of(rank.result) for rank in job.ranks if rank.result]
         skips = [reason for reason in results if reason is not None]
-        causes = [failure for failure in failures if not failure.echo]
+        causes = [failure for failure in failures if not failure.secondary]
         shown = causes if causes or skips else failures
         if problems := [*(str(failure.error()) for failure in shown), *hangs]:
             self.fail("\n\n".join(problems))

@@ -74,7 +74,7 @@ class Adapter(_Base):  # type: ignore[misc]
         self.member.close()
 
     def barrier(self, opts: Any = None) -> TorchWork:
-        return as_torch_work(self._engine.barrier(*_manner(opts)), [])
+        return as_torch_work(self._engine.barrier(*_async_and_timeout(opts)), [])
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -83,41 +83,45 @@ class Adapter(_Base):  # type: ignore[misc]
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
-        work = self._engine.broadcast(tensor, None, _root(opts), *_manner(opts))
+        work = self._engine.broadcast(tensor, None, _root(opts), *_async_and_timeout(opts))
         return as_torch_work(work, [tensor])
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
         if tensor.is_sparse:
             return self.allreduce_coalesced([tensor], opts)
-        asynchronous, timeout = _manner(opts)
+        asynchronous, timeout = _async_and_timeout(opts)
         work = self._engine.all_reduce(tensor, _op(opts), asynchronous, timeout)
         return as_torch_work(work, [tensor])
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
         tensor = _only(tensors)
-        work = self._engine.reduce(tensor, _op(opts), None, _root(opts), *_manner(opts))
+        work = self._engine.reduce(tensor, _op(opts), None, _root(opts), *_async_and_timeout(opts))
         return as_torch_work(work, [tensor])
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         gathered = _only(outputs)
         return as_torch_work(
-            self._engine.all_gather(gathered, _only(inputs), *_manner(opts)), gathered
+            self._engine.all_gather(gathered, _only(inputs), *_async_and_timeout(opts)), gathered
         )
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
         return as_torch_work(
-            self._engine.all_gather_single(output, input, *_manner(opts)), [output]
+            self._engine.all_gather_single(output, input, *_async_and_timeout(opts)), [output]
         )
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
         gathered = _only(outputs) if outputs else []
-        work = self._engine.gather(gathered, _only(inputs), None, _root(opts), *_manner(opts))
+        work = self._engine.gather(
+            gathered, _only(inputs), None, _root(opts), *_async_and_timeout(opts)
+        )
         return as_torch_work(work, gathered)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> TorchWork:
         pieces = _only(inputs) if inputs else None
-        work = self._engine.scatter(_only(outputs), pieces, None, _root(opts), *_manner(opts))
+        work = self._engine.scatter(
+            _only(outputs), pieces, None, _root(opts), *_async_and_timeout(opts)
+        )
         return as_torch_work(work, outputs)
 
     def reduce_scatter(
@@ -127,11 +131,15 @@ class Adapter(_Base):  # type: ignore[misc]
         return self._coalesced(call, zip(outputs, inputs, strict=True), outputs, opts, _op(opts))
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        work = self._engine.reduce_scatter_single(output, input, _op(opts), *_manner(opts))
+        work = self._engine.reduce_scatter_single(
+            output, input, _op(opts), *_async_and_timeout(opts)
+        )
         return as_torch_work(work, [output])
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
-        return as_torch_work(self._engine.all_to_all(outputs, inputs, *_manner(opts)), outputs)
+        return as_torch_work(
+            self._engine.all_to_all(outputs, inputs, *_async_and_timeout(opts)), outputs
+        )
 
     def all_to_all_single(
         self,
@@ -142,7 +150,7 @@ class Adapter(_Base):  # type: ignore[misc]
         opts: Any = None,
     ) -> TorchWork:
         work = self._engine.all_to_all_single(
-            output, input, output_splits, input_splits, *_manner(opts)
+            output, input, output_splits, input_splits, *_async_and_timeout(opts)
         )
         return as_torch_work(work, [output])
 
@@ -171,7 +179,9 @@ class Adapter(_Base):  # type: ignore[misc]
                 return error
             return None
 
-        return as_torch_work(self._engine.run_task("all_reduce", task, *_manner(opts)), tensors)
+        return as_torch_work(
+            self._engine.run_task("all_reduce", task, *_async_and_timeout(opts)), tensors
+        )
 
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
@@ -201,7 +211,7 @@ class Adapter(_Base):  # type: ignore[misc]
         opts: Any,
         *op: Any,
     ) -> TorchWork:
-        rest = (*op, *_manner(opts))
+        rest = (*op, *_async_and_timeout(opts))
         works = [call(*each, *rest) for each in list(arrays)]
         return as_torch_work(works.pop() if works else None, results, [w for w in works if w])
 
@@ -221,7 +231,7 @@ def _only(items: Any) -> Any:
     return items[0]
 
 
-def _manner(opts: Any) -> tuple[bool, float | None]:
+def _async_and_timeout(opts: Any) -> tuple[bool, float | None]:
     """Whether the call is asynchronous, and its own timeout."""
     try:
         timeout = opts.timeout

@@ -74,7 +74,8 @@ class TorchWork(torch.distributed.Work):
             self._work._await(None)
         self._work.get_future().add_done_callback(complete)
         if torch._C._current_graph_task_id() != -1:
-            # DDP waits at the end of the backward pass. Going first keeps the error's own type.
+            # DDP waits for this future at the end of the backward pass, and turns any error into a
+            # RuntimeError. Waiting just before it does raises the error with its own type.
             engine: Any = torch.autograd.Variable._execution_engine
             engine.queue_callback(self.wait)
         return checked

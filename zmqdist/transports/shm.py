@@ -16,7 +16,7 @@ _Work = TypeVar("_Work", bound=Request)
 
 
 class Offer(msgspec.Struct):
-    """What rank 0 tells the others."""
+    """What rank 0 tells the other ranks about the segment that it has made."""
 
     name: str
     sizes: Sizes
@@ -45,7 +45,7 @@ def _mapped_bytes(ranks: int, sizes: Sizes) -> int:
 
 
 class GroupMemory:
-    """One rank's hold on the segment. The mapping lasts until its engine has closed."""
+    """Maps the segment for one rank's engine. The mapping lasts until that engine has closed."""
 
     def __init__(
         self,

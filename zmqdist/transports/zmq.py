@@ -1,4 +1,7 @@
-"""The zmq transport: payloads as ZeroMQ frames, reduced with numpy. Plain on purpose."""
+"""The zmq transport: payloads travel as ZeroMQ frames, and are reduced with numpy.
+
+It is used only below the threshold or without shared memory, so it is kept simple and is not tuned.
+"""
 
 import contextlib
 import struct
@@ -59,7 +62,7 @@ class ZmqTransport:
         check: Check,
         next_round: Callable[[], object],
     ) -> None:
-        """Run a collective's plan. A round after each chunk bounds memory, and confirms it."""
+        """Run a collective's plan. A round after each chunk keeps senders from running ahead."""
 
         def chunk_from(source: int, span: slice) -> Array:
             if source == self._rank:

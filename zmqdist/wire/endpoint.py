@@ -104,7 +104,7 @@ def _is_private(path: str) -> bool:
 
 
 class PathGuard:
-    """The right to bind an ipc path. ZeroMQ itself would replace whatever it finds there."""
+    """Locks an ipc path for one server. ZeroMQ itself would replace whatever it found there."""
 
     def __init__(self, path: str) -> None:
         self._path = path

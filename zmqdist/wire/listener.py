@@ -44,7 +44,7 @@ class Listener:
             self._guard.release()
 
     def _bind(self, endpoint: str) -> int:
-        """Returns the descriptor that listens, which only a monitor is told."""
+        """Returns the listening descriptor, which ZeroMQ reveals only to a monitor socket."""
         with self.socket.get_monitor_socket(zmq.EVENT_LISTENING) as monitor:
             monitor.linger = 0
             try:

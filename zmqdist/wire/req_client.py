@@ -84,7 +84,7 @@ class _ReqSocket:
         self.socket.close()
 
     def __del__(self) -> None:
-        """For one that Ctrl-C has taken from its client."""
+        """Closes a socket that was lost because Ctrl-C interrupted its client."""
         if hasattr(self, "monitor") and self.socket.pid == os.getpid():
             self.close()
 

@@ -82,7 +82,7 @@ void round_arrive(control *c)
     c->first_missing = 0;
     c->last_missed = -1;
 
-    round_is_complete(c); /* fetches the others' lines while the fence waits for ours */
+    round_is_complete(c); /* prefetch the peers' headers while the fence waits for our own write */
 
     /* The last rank to arrive must wake the sleepers now, since it may not look at the round again
      * for some time. Whichever rank passes this fence last sees every arrival. [doorbell] */
@@ -126,7 +126,7 @@ bool control_sleep(const control *c, uint32_t announced, rank_set departed, int6
             words[count++] = (futex){&life->word, word};
     }
     bool undisturbed = futex_sleep_on_any(words, count, ns);
-    if (ranks_that_died(c) & ~departed) /* the kernel wakes only one sleeper for a death */
+    if (ranks_that_died(c) & ~departed) /* the kernel wakes only one sleeper, so wake the rest */
         ring_each(c, everyone(c));
     return undisturbed;
 }

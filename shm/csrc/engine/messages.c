@@ -31,7 +31,7 @@ bool messages_advance(engine *e, waiter *w)
 void messages_cancel(engine *e, request *r)
 {
     if (r->external)
-        end(e); /* there is no telling how far the caller's transport has got */
+        end(e); /* Python may have moved any part of the payload */
     else
         (r->kind == SEND ? sends_cancel : receives_cancel)(e, r);
 }

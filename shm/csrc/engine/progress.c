@@ -113,7 +113,8 @@ static bool has_work(const engine *e, const waiter *w)
     return (w->takes_suspended && !list_is_empty(&e->suspended)) || callbacks_to_run(e, w);
 }
 
-/* Returns true, and says why, if the wait must stop for now. Otherwise says for how long not. */
+/* Returns true, and sets the reason, if the wait must stop now. Otherwise sets how long it may
+ * go on. */
 static bool is_due(engine *e, waiter *w, wait_result *why, int64_t *remaining_ns)
 {
     int64_t now = clock_ns();
@@ -150,7 +151,7 @@ static void make_way(engine *e, waiter *w)
     lock(e);
 }
 
-/* Returns true, and says why, if the wait must stop for now. */
+/* Returns true, and sets the reason, if the wait must stop now. */
 static bool fall_asleep(engine *e, waiter *w, wait_result *why)
 {
     request *head = FIRST(&e->collectives, request, queue);

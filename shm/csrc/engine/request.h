@@ -34,9 +34,9 @@ typedef struct {
     request_kind kind;
     _Atomic request_state state;
     request_outcome outcome;
-    bool counted;        /* a collective that has succeeded is, unless the caller moved it all: */
-    transport transport; /* how it travelled, */
-    size_t bytes;        /* and how much this rank put in or, if nothing, got out */
+    bool counted;        /* the next two are set: it has succeeded, and was not `external` */
+    transport transport; /* how the payload travelled */
+    size_t bytes;        /* how much this rank put in or, if nothing, got out */
     bool background;     /* nobody has promised to wait for it */
     bool urgent;         /* the background thread should not leave it to occasional waiters */
     bool external;       /* the caller does all the work, and the engine only keeps the order */

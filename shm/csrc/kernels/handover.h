@@ -10,7 +10,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* One for each writer. All zeros is a valid start. */
+/* One for each writer. A zeroed one is ready for use. */
 typedef struct {
     bool streaming;
     unsigned copies;

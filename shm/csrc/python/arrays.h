@@ -16,7 +16,7 @@ static inline uint64_t mix(uint64_t hash, uint64_t value)
 /* Valid while the object that it describes is unchanged. */
 typedef struct {
     array_layout layout;
-    bool contiguous; /* and aligned */
+    bool contiguous; /* C-contiguous and aligned */
     element element;
     uint64_t dtype;       /* equal for arrays whose bytes mean the same; see dtypes.py */
     PyObject *dtype_info; /* holds `layout.fields`, if there are any; the caller releases it */

@@ -1,9 +1,9 @@
-/* Engine: its life, and what Python may ask about it. */
+/* The Engine type: making and closing one, and its queries. */
 #include "python/objects.h"
 
 #include <structmember.h>
 
-/* ---- Making one ---- */
+/* ---- Construction ---- */
 
 typedef struct {
     Py_ssize_t mailbox, slot, eager_ring, bulk_ring;
@@ -112,7 +112,7 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     return (PyObject *)self;
 }
 
-/* ---- Its end ---- */
+/* ---- Closing ---- */
 
 void engine_release_memory(Engine *self)
 {
@@ -170,7 +170,7 @@ static PyObject *list_of(rank_set ranks)
 {
     PyObject *list = PyList_New(__builtin_popcountll(ranks));
     for (Py_ssize_t i = 0; list && ranks; i++)
-        PyList_SET_ITEM(list, i, PyLong_FromLong(pop_rank(&ranks))); /* small, so cached */
+        PyList_SET_ITEM(list, i, PyLong_FromLong(pop_rank(&ranks))); /* cached, so never NULL */
     return list;
 }
 

@@ -8,18 +8,19 @@ static int group_size(const call *c) { return c->request->engine->size; }
 
 /* ---- What the ranks compare ---- */
 
-static void sign(call *c, uint64_t value)
+static void add_to_signature(call *c, uint64_t value)
 {
     plan_of(c)->signature = mix(plan_of(c)->signature, value);
 }
 
-/* For pieces that only their two ends know: what one adds, the other must take away. */
-static void book_sent(call *c, int to, uint64_t shape)
+/* Only a piece's two ends know its shape. The sender adds a hash of it to the balance, and the
+ * receiver subtracts one, so the ranks' balances sum to zero only if all the ends agree. */
+static void balance_sent(call *c, int to, uint64_t shape)
 {
     plan_of(c)->balance += mix(mix(mix(shape, 0), own_rank(c)), to);
 }
 
-static void book_expected(call *c, int from, uint64_t shape)
+static void balance_expected(call *c, int from, uint64_t shape)
 {
     plan_of(c)->balance -= mix(mix(mix(shape, 0), from), own_rank(c));
 }
@@ -51,7 +52,7 @@ static bool take_each(call *c, PyObject *values, const char *name, access_mode m
 static int take_root(call *c, const char *name, PyObject *const *pair)
 {
     int root = c->request->root = take_rank(c->request->engine, name, pair[0], pair[1]);
-    sign(c, root);
+    add_to_signature(c, root);
     return root;
 }
 
@@ -76,7 +77,7 @@ static bool take_op(call *c, PyObject *object)
     }
     if (op < 0 || op >= OPS || !reducer_find(&plan_of(c)->reducer, c->element, op))
         return REFUSE(c, "refuse_op", "(lO)", op, c->sample);
-    sign(c, c->request->op = op);
+    add_to_signature(c, c->request->op = op);
     return plan_of(c)->reducing = true;
 }
 
@@ -92,9 +93,9 @@ static bool split_evenly(call *c, const array *whole, const array *part, piece *
 static bool fits_list(call *c, const array *own, const array *list)
 {
     for (int i = 0; i < group_size(c); i++)
-        sign(c, list[i].shape);
+        add_to_signature(c, list[i].shape);
     if (own->shape != list[own_rank(c)].shape)
-        sign(c, own->shape);
+        add_to_signature(c, own->shape);
     return own->items == list[own_rank(c)].items;
 }
 
@@ -122,7 +123,7 @@ bool plan_broadcast(call *c, PyObject *const *args)
     int root = take_root(c, "src", args + 1);
     if (root < 0 || !take(c, RESULT, args[0], "tensor", root == own_rank(c) ? READ : WRITE, &a))
         return false;
-    sign(c, a.shape);
+    add_to_signature(c, a.shape);
     (root == own_rank(c) ? p->sends : p->receives)[root] = a.piece;
     return p->one_way = true;
 }
@@ -135,7 +136,7 @@ bool plan_all_reduce(call *c, PyObject *const *args)
     c->reducing = true;
     if (!take(c, RESULT, args[0], "tensor", listening ? READ_WRITE : READ, &a))
         return false;
-    sign(c, a.shape);
+    add_to_signature(c, a.shape);
     p->sends[own_rank(c)] = a.piece;
     if (listening)
         p->receives[own_rank(c)] = a.piece;
@@ -169,7 +170,7 @@ bool plan_all_gather_single(call *c, PyObject *const *args)
         return false;
     if (!split_evenly(c, &output, &input, plan_of(c)->receives))
         return REFUSE(c, "refuse_size", "(sOOi)", "output_tensor", args[0], args[1], group_size(c));
-    sign(c, input.shape);
+    add_to_signature(c, input.shape);
     plan_of(c)->sends[own_rank(c)] = input.piece;
     return tell_autograd(c);
 }
@@ -181,14 +182,14 @@ bool plan_gather(call *c, PyObject *const *args)
     if (root < 0 || !take(c, OTHER, args[1], "tensor", READ, &input))
         return false;
     plan_of(c)->sends[own_rank(c)] = input.piece;
-    book_sent(c, root, piece_hash(&input));
+    balance_sent(c, root, piece_hash(&input));
     if (root != own_rank(c))
         return is_absent(c, args[0], "gather_list");
 
     if (!take_each(c, args[0], "gather_list", WRITE, outputs))
         return false;
     for (int i = 0; i < group_size(c); i++)
-        book_expected(c, i, piece_hash(&outputs[i]));
+        balance_expected(c, i, piece_hash(&outputs[i]));
     return tell_autograd(c);
 }
 
@@ -200,14 +201,14 @@ bool plan_scatter(call *c, PyObject *const *args)
         return false;
     plan_of(c)->routed = true;
     plan_of(c)->receives[root] = output.piece;
-    book_expected(c, root, piece_hash(&output));
+    balance_expected(c, root, piece_hash(&output));
     if (root != own_rank(c))
         return is_absent(c, args[1], "scatter_list");
 
     if (!take_each(c, args[1], "scatter_list", READ, inputs))
         return false;
     for (int i = 0; i < group_size(c); i++)
-        book_sent(c, i, piece_hash(&inputs[i]));
+        balance_sent(c, i, piece_hash(&inputs[i]));
     return true;
 }
 
@@ -234,7 +235,7 @@ bool plan_reduce_scatter_single(call *c, PyObject *const *args)
         return false;
     if (!split_evenly(c, &input, &output, plan_of(c)->sends))
         return REFUSE(c, "refuse_size", "(sOOi)", "input", args[1], args[0], group_size(c));
-    sign(c, input.shape);
+    add_to_signature(c, input.shape);
     plan_of(c)->receives[own_rank(c)] = output.piece;
     return take_op(c, args[2]) && tell_autograd(c);
 }
@@ -247,8 +248,8 @@ bool plan_all_to_all(call *c, PyObject *const *args)
         return false;
     plan_of(c)->routed = true;
     for (int i = 0; i < group_size(c); i++) {
-        book_sent(c, i, piece_hash(&inputs[i]));
-        book_expected(c, i, piece_hash(&outputs[i]));
+        balance_sent(c, i, piece_hash(&inputs[i]));
+        balance_expected(c, i, piece_hash(&outputs[i]));
     }
     return tell_autograd(c);
 }
@@ -305,7 +306,7 @@ bool plan_all_to_all_single(call *c, PyObject *const *args)
         !take_counts(c, "input", args[1], args[3], &input, input_counts))
         return false;
     bool flat = output.row != input.row && output.items && input.items;
-    split_rows(c, &output, output_counts, flat, plan_of(c)->receives, book_expected);
-    split_rows(c, &input, input_counts, flat, plan_of(c)->sends, book_sent);
+    split_rows(c, &output, output_counts, flat, plan_of(c)->receives, balance_expected);
+    split_rows(c, &input, input_counts, flat, plan_of(c)->sends, balance_sent);
     return plan_of(c)->routed = true;
 }

@@ -1,7 +1,7 @@
 /* The bindings. Only the files that include this header use Python; the others need only libc.
  *
  *   module.c       shm._core and its functions
- *   engine_type.c  Engine: its life, and what Python may ask about it
+ *   engine_type.c  the Engine type: making and closing one, and its queries
  *   request_type.c Request, which is the base of zmqdist's Work
  *   details.c      what hooks may know about a request
  *   collectives.c  Engine's collectives; planners.c turns their arguments into plans
@@ -28,7 +28,7 @@
 
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* From none for a negative time, up to some years for an infinite one. */
+/* Seconds as nanoseconds. A negative time gives 0, and an infinite one gives some years. */
 static inline int64_t nanoseconds(double seconds)
 {
     return seconds > 0 ? (seconds < 1e9 ? seconds : 1e9) * 1e9 : 0;

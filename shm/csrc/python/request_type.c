@@ -1,4 +1,4 @@
-/* Request: its life, its methods, and what Python may ask about it. */
+/* The Request type: making and freeing one, its error, and its methods. */
 #include "python/objects.h"
 
 /* The memory of a blocking call's request, kept for the next one. */
@@ -106,7 +106,7 @@ PyObject *request_error(Request *r)
     PyObject *error = r->request.outcome == ABORTED
                           ? PyObject_CallMethod(hooks, "failure", NULL)
                           : PyObject_CallMethod(hooks, "explain_message", "O", r);
-    if (error && r->error) /* another thread was quicker */
+    if (error && r->error) /* another thread has made the error meanwhile */
         Py_DECREF(error);
     else if (error)
         r->error = error;

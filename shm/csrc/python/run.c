@@ -29,7 +29,7 @@ static void take_gil(python_waiter *w)
 
 static unsigned long this_thread(void) { return (unsigned long)pthread_self(); }
 
-/* While the background thread waits inside a step or a callback, it must keep doing its job. */
+/* The background thread must go on taking steps and callbacks while it waits inside one. */
 static python_waiter waiter_for(const Engine *e, Request *awaited)
 {
     bool serves = e->server && e->server == this_thread();
@@ -101,7 +101,7 @@ static bool trace(Request *r)
     return !PyErr_Occurred();
 }
 
-/* Lets go of what only a pending request needs. Returns false if tracing it raised. */
+/* Releases what only a pending request needs. Returns false if tracing it raised. */
 static bool settle(Request *r)
 {
     list_remove(&r->node);
@@ -360,7 +360,7 @@ static void cancel(Request *r)
     if (r->request.kind == SEND && r->request.message.header_sent)
         start_thread(r->engine);
     else if (r->engine->external && r->engine->core.ended)
-        succeeded(PyObject_CallMethod(r->engine->hooks, "hang_up", NULL));
+        succeeded(PyObject_CallMethod(r->engine->hooks, "disconnect", NULL));
     PyErr_Restore(type, raised, traceback);
 }
 
@@ -369,7 +369,7 @@ static bool run_here(Request *r, Request *holder)
     Engine *e = r->engine;
     request *position = holder ? &holder->request : NULL;
     python_waiter w = waiter_for(e, r);
-    w.base.takes_callbacks &= !holder; /* theirs would come between the holder's collectives */
+    w.base.takes_callbacks &= !holder; /* or another thread's would interleave */
     r->request.background = false;
     push_frame(r);
 

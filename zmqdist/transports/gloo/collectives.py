@@ -1,6 +1,6 @@
 """Runs a collective's plan on several hosts: shared memory within each, and gloo between them.
 
-Each host's first rank is its leader, and speaks for it in the collectives that allow that.
+Each host's first rank is its leader, and exchanges the host's data with the other leaders.
 """
 
 from __future__ import annotations
@@ -74,9 +74,9 @@ class HierarchicalCollectives:
         elif call.operation != "barrier":
             _fill(receives, self._everyone.all_to_all(sends, [len(piece) for piece in receives]))
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         for connection in self._connections():
-            connection.hang_up()
+            connection.disconnect()
 
     def _broadcast(self, data: Array, root: int) -> None:
         home = self._host_of(root)

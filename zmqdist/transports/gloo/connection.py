@@ -76,7 +76,7 @@ class Connection:
     def receive(self, into: Array, source: int) -> None:
         _wait(self._start("recv", [_tensor(into)], source, 0), _LONGEST_SECONDS)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Close the connections, even while other threads wait on them, by provoking a timeout."""
         for peer in set(range(self.size)) - {self.rank}:
             with contextlib.suppress(GlooError):
