@@ -39,7 +39,8 @@ _NAMES_BY_MODULE = {
         "gather_object recv_object_list scatter_object_list send_object_list"
     ),
     "api.shared_arrays": "share shared_empty",
-    "launcher.functions": "launch spawn",
+    "launcher.functions": "launch spawn start",
+    "launcher.ranks": "Ranks",
     "rpc.legacy": "get_worker_id init_model_parallel join_rpc sync_rpc",
     "rpc.core.options": "RpcBackend",
     "rpc.api": "init_rpc remote",

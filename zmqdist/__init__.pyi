@@ -61,6 +61,8 @@ from zmqdist.errors import ProcessFailedError as ProcessFailedError
 from zmqdist.errors import QueueEmptyError as QueueEmptyError
 from zmqdist.launcher.functions import launch as launch
 from zmqdist.launcher.functions import spawn as spawn
+from zmqdist.launcher.functions import start as start
+from zmqdist.launcher.ranks import Ranks as Ranks
 from zmqdist.process_group.group import ProcessGroup as ProcessGroup
 from zmqdist.process_group.group import ProcessGroupGloo as ProcessGroupGloo
 from zmqdist.process_group.work import Work as Work

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import numpy as np
 import pytest
@@ -54,10 +53,3 @@ def interrupt(call, *arguments, group=None):
     communicator.check = interrupt_once
     with pytest.raises(KeyboardInterrupt):
         call(*arguments, group=group)
-
-
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.002)

@@ -14,10 +14,10 @@ from tests.collectives.scenarios import (
     assert_receives,
     assert_same,
     check_on_ranks,
-    eventually,
     noise,
     on_every_transport,
 )
+from tests.polling import eventually
 
 
 def in_threads(function, count):

@@ -15,11 +15,11 @@ from tests.collectives.scenarios import (
     assert_receives,
     assert_same,
     check_on_ranks,
-    eventually,
     noise,
     on_every_transport,
 )
 from tests.jobs import on_ranks
+from tests.polling import eventually
 from zmqdist.api.groups import default_store
 
 OUTSIDE = dist.GroupMember.NON_GROUP_MEMBER

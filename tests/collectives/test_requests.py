@@ -16,12 +16,12 @@ from tests.collectives.scenarios import (
     assert_receives,
     assert_same,
     check_on_ranks,
-    eventually,
     interrupt,
     noise,
     on_every_transport,
 )
 from tests.jobs import on_ranks, options_for
+from tests.polling import eventually
 
 
 @contextlib.contextmanager

@@ -10,12 +10,12 @@ import zmqdist as dist
 from tests.collectives.scenarios import (
     assert_receives,
     check_on_ranks,
-    eventually,
     interrupt,
     noise,
     on_every_transport,
 )
 from tests.jobs import on_ranks
+from tests.polling import eventually
 
 INTAKE = 16 * 2**20  # what a waiting rank takes in from a blocked sender that it does not wait for
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.collectives.scenarios import eventually, interrupt
+from tests.collectives.scenarios import interrupt
+from tests.polling import eventually
 from zmqdist import ReduceOp
 from zmqdist.host.process import Process
 

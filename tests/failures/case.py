@@ -10,8 +10,8 @@ import warnings
 from pathlib import Path
 
 import zmqdist as dist
-from tests.failures.sandbox import until
 from tests.jobs import options_for
+from tests.polling import eventually
 from zmqdist.testing import MultiProcessTestCase
 
 PROMPTLY = 2.0  # tells a noticed death from a timeout on a busy machine; bench/ has the real time
@@ -88,7 +88,7 @@ class FailureCase(MultiProcessTestCase):
 
     def await_sign(self, name):
         """When it was put up, and by which process."""
-        until(self.sign(name).exists)
+        eventually(self.sign(name).exists)
         moment, pid = self.sign(name).read_text().split()
         return float(moment), int(pid)
 

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -18,14 +17,6 @@ RANK = int(os.environ.get("RANK", -1))
 """
 WITH_ZMQDIST = "import numpy as np\nimport zmqdist as dist\n"
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (outcome := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
-    return outcome
 
 
 def state_of(pid):

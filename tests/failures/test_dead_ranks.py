@@ -8,8 +8,9 @@ import numpy as np
 
 import zmqdist as dist
 from tests.failures.case import WAYS_OUT, FailureCase, for_each, kill_self
-from tests.failures.sandbox import all_gone, until
+from tests.failures.sandbox import all_gone
 from tests.jobs import TRANSPORTS
+from tests.polling import eventually
 from zmqdist.rendezvous.protocol import Rendezvous
 
 LARGE = 2**18
@@ -21,7 +22,7 @@ def values(rank, step=0, size=LARGE):
 
 class TestDeadRank(FailureCase):
     def await_end_of(self, rank):
-        until(lambda: all_gone([self.await_sign(f"pid-{rank}")[1]]))
+        eventually(lambda: all_gone([self.await_sign(f"pid-{rank}")[1]]))
 
     @for_each(WAYS_OUT)
     def test_every_call_on_every_transport_names_a_rank_that_left_by(self, way):
@@ -236,7 +237,9 @@ class TestDeathInRendezvous(FailureCase):
                 self.meet("in", range(3))
                 if self.rank == 0:
                     self.leave()
-                until(lambda: all_gone(self.await_sign(f"in-{r}")[1] for r in range(self.rank)))
+                eventually(
+                    lambda: all_gone(self.await_sign(f"in-{r}")[1] for r in range(self.rank))
+                )
             wait(rendezvous, missing)
 
         with (

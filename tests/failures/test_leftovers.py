@@ -3,7 +3,8 @@ import signal
 
 import pytest
 
-from tests.failures.sandbox import all_gone, finish, last_words, until
+from tests.failures.sandbox import all_gone, finish, last_words
+from tests.polling import eventually
 
 NEXT_JOB = "import zmqdist; zmqdist.ProcessGroup(zmqdist.HashStore(), 0, 1)"
 BUSY = """
@@ -54,7 +55,7 @@ def test_the_next_job_clears_a_killed_jobs_things_and_leaves_a_live_jobs_alone(b
     for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none can tidy up for another
         for pid in reversed(pids):
             os.kill(pid, number)
-    until(lambda: all_gone(pids))
+    eventually(lambda: all_gone(pids))
     assert set(box.leftovers()) > set(its_things)
 
     assert box.python("-c", NEXT_JOB).returncode == 0

@@ -11,8 +11,9 @@ import numpy as np
 
 import zmqdist as dist
 from tests.failures.case import PROMPTLY, FailureCase, for_each
-from tests.failures.sandbox import state_of, until
+from tests.failures.sandbox import state_of
 from tests.jobs import TRANSPORTS
+from tests.polling import eventually
 from zmqdist.process_group import failure_detector
 from zmqdist.transports.zmq import ZmqTransport
 
@@ -80,7 +81,7 @@ class TestLateRanks(FailureCase):
             self.meet("timed-out", (0, 2, 3))
         if self.rank == 0:
             pid = self.await_sign("stopping")[1]
-            until(lambda: state_of(pid) == "T")
+            eventually(lambda: state_of(pid) == "T")
             os.kill(pid, signal.SIGCONT)
         self.assertEqual(dist.all_gather_values(self.rank), [0, 1, 2, 3])
 

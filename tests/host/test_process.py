@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.failures.sandbox import state_of, until
+from tests.failures.sandbox import state_of
+from tests.polling import eventually
 from zmqdist.host.process import Process
 
 
@@ -14,9 +15,9 @@ def test_a_stopped_process_is_alive_and_a_zombie_is_dead(box):
     """Its name looks like the fields of a dead process."""
     child = box.start("-c", "open('/proc/self/comm', 'wb', 0).write(b'a) Z 1'); input()", stdin=-1)
     process = Process.of(child.pid)
-    until(lambda: "a) Z" in os.fsdecode(_name(child.pid)))
+    eventually(lambda: "a) Z" in os.fsdecode(_name(child.pid)))
     child.send_signal(signal.SIGSTOP)
-    until(lambda: state_of(child.pid) == "T")
+    eventually(lambda: state_of(child.pid) == "T")
     assert not process.is_dead()
     child.kill()
     os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.failures.sandbox import all_gone, finish, until
+from tests.failures.sandbox import all_gone, finish
+from tests.polling import eventually
 
 
 def test_a_closure_gets_its_arguments_and_the_results_come_in_rank_order(box, capfd):
@@ -114,7 +115,9 @@ def test_jobs_from_several_threads_stay_apart_and_leave_no_descriptor(box):
     before = len(os.listdir("/proc/self/fd"))
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(job, [10, 20])) == [[[10, 11]] * 2, [[20, 21]] * 2]
-    until(lambda: len(os.listdir("/proc/self/fd")) <= before)  # ZeroMQ closes in the background
+    eventually(
+        lambda: len(os.listdir("/proc/self/fd")) <= before
+    )  # ZeroMQ closes in the background
     assert box.leftovers() == []
 
 

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from tests.failures.sandbox import all_gone, finish, last_words, state_of, until
+from tests.failures.sandbox import all_gone, finish, last_words, state_of
+from tests.polling import eventually
 
 # Whatever runs the tests may have been started with these ignored.
 DEFAULT_SIGNALS = (
@@ -70,7 +71,7 @@ def test_other_signals_pass_through_and_the_job_goes_on(box):
     job.send_signal(signal.SIGUSR1)
     assert last_words(job, 2) == ["checkpoint"] * 2
     job.send_signal(signal.SIGTSTP)
-    until(lambda: all(state_of(pid) == "T" for pid in everyone))
+    eventually(lambda: all(state_of(pid) == "T" for pid in everyone))
     job.send_signal(signal.SIGCONT)
     (box.folder / "stop").touch()
     assert finish(job).returncode == 0
@@ -82,7 +83,7 @@ def test_sigterm_becomes_sigkill_for_ranks_that_ignore_it_or_are_stopped(box):
     os.kill(pids[0], signal.SIGSTOP)
     job.terminate()
     assert finish(job).returncode == 143
-    until(lambda: all_gone(pids))
+    eventually(lambda: all_gone(pids))
     assert box.leftovers() == []
 
 
@@ -94,7 +95,7 @@ def test_a_failure_ends_a_rank_that_ignores_sigterm(box):
     pids = pids_from(job, 2)
     result = finish(job)
     assert (result.returncode, result.stderr) == (3, "zmqdist: rank 0 exited with code 3\n")
-    until(lambda: all_gone(pids))
+    eventually(lambda: all_gone(pids))
 
 
 def test_a_killed_launcher_takes_its_ranks_and_their_children_along(box):
@@ -102,7 +103,7 @@ def test_a_killed_launcher_takes_its_ranks_and_their_children_along(box):
     job = box.start_job(2, box.write("import slow"))
     pids = pids_from(job, 4)
     job.kill()
-    until(lambda: all_gone(pids), 10)
+    eventually(lambda: all_gone(pids), 10)
 
 
 def test_a_launcher_killed_before_its_ranks_run_any_code_takes_them_along(box):
@@ -120,7 +121,7 @@ def test_a_launcher_killed_before_its_ranks_run_any_code_takes_them_along(box):
     job = box.start_job(2, script, env={"PYTHONPATH": str(box.folder / "site")})
     pids = pids_from(job, 2)
     job.kill()
-    until(lambda: all_gone(pids), 10)
+    eventually(lambda: all_gone(pids), 10)
 
 
 def test_at_a_terminal_rank_0_can_read_and_ctrl_c_reaches_each_rank_once(box):
@@ -191,4 +192,4 @@ def test_a_rank_handles_signals_with_its_pool_intact_and_may_take_its_time(box):
         assert pids_from(job, 1) == worker
     result = finish(job)
     assert (result.returncode, "waiting for rank 0 to end" in result.stderr) == (143, True)
-    until(lambda: all_gone(worker))
+    eventually(lambda: all_gone(worker))

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.store.processes import eventually, free_port
+from tests.polling import eventually
+from tests.store.processes import free_port
 
 PRELUDE = """
     import numpy as np

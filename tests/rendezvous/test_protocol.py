@@ -6,7 +6,7 @@ import time
 import pytest
 
 import zmqdist as dist
-from tests.store.processes import eventually
+from tests.polling import eventually
 from zmqdist.rendezvous import protocol
 from zmqdist.rendezvous.init_method import RendezvousParams
 from zmqdist.rendezvous.protocol import Rendezvous

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.rpc.workers import current_agent, eventually, leftovers, on_workers
+from tests.polling import eventually
+from tests.rpc.workers import current_agent, leftovers, on_workers
 from zmqdist import rpc
 
 

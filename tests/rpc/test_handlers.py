@@ -7,7 +7,8 @@ import pytest
 
 import zmqdist as dist
 from tests.failures.sandbox import sandbox
-from tests.rpc.workers import current_agent, eventually, on_workers
+from tests.polling import eventually
+from tests.rpc.workers import current_agent, on_workers
 from zmqdist import rpc
 from zmqdist.host import folder
 from zmqdist.rpc.core.thread_pool import MOST_NESTED

@@ -11,7 +11,8 @@ import pytest
 
 import zmqdist as dist
 from tests.jobs import on_ranks
-from tests.rpc.workers import current_agent, eventually, on_workers
+from tests.polling import eventually
+from tests.rpc.workers import current_agent, on_workers
 from zmqdist import rpc
 
 

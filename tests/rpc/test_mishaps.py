@@ -15,14 +15,8 @@ import pytest
 
 import zmqdist as dist
 from tests.failures.sandbox import can_mount, sandbox, with_own_shm
-from tests.rpc.workers import (
-    current_agent,
-    eventually,
-    leftovers,
-    on_mortal_workers,
-    on_workers,
-    vanish,
-)
+from tests.polling import eventually
+from tests.rpc.workers import current_agent, leftovers, on_mortal_workers, on_workers, vanish
 from zmqdist import rpc
 from zmqdist.rpc.agent.messages import decode_header
 from zmqdist.rpc.core.termination import TerminationDetector

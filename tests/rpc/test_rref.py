@@ -6,7 +6,8 @@ import weakref
 
 import pytest
 
-from tests.rpc.workers import delay_requests, eventually, leftovers, on_workers
+from tests.polling import eventually
+from tests.rpc.workers import delay_requests, leftovers, on_workers
 from zmqdist import rpc
 
 alive = weakref.WeakSet()

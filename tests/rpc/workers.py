@@ -36,13 +36,6 @@ def _worker(function, args, threads):
     return result
 
 
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-
-
 def outstanding():
     gc.collect()
     return {what: count for what, count in current_agent().outstanding().items() if count}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import zmqdist as dist
-from tests.store.processes import eventually
+from tests.polling import eventually
 from zmqdist.store.protocol import Request
 from zmqdist.store.table import Blocked, Table
 

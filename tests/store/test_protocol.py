@@ -9,7 +9,7 @@ import zmq
 from msgspec.msgpack import decode, encode
 
 import zmqdist as dist
-from tests.store.processes import eventually
+from tests.polling import eventually
 
 
 @pytest.fixture

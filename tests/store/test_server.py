@@ -10,7 +10,8 @@ import weakref
 import pytest
 
 import zmqdist as dist
-from tests.store.processes import eventually, free_port
+from tests.polling import eventually
+from tests.store.processes import free_port
 from zmqdist.store.server import LINGER_SECONDS
 
 PROMPTLY = LINGER_SECONDS / 2

@@ -9,7 +9,7 @@ import time
 import unittest
 from unittest import mock
 
-from tests.failures.sandbox import until
+from tests.polling import eventually
 from zmqdist.testing import MultiProcessTestCase
 
 
@@ -51,7 +51,7 @@ class Samples(Inherited, MultiProcessTestCase):
     def get_timeout(self, test_id):
         if "hang" not in test_id:
             return 60
-        until(lambda: os.path.getsize(self.file_name) == 2)  # both ranks are in the test
+        eventually(lambda: os.path.getsize(self.file_name) == 2)  # both ranks are in the test
         return 0.3
 
     @with_answer

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import zmq
 
-from tests.store.processes import eventually
+from tests.polling import eventually
 from zmqdist.wire.channels import Dealer, Delivery, Router
 from zmqdist.wire.req_client import DisconnectedError, ReqClient
 

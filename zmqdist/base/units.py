@@ -10,6 +10,8 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 Timeout = float | timedelta
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?))?(b?|bytes?)")
+_DURATION = re.compile(r"(.+?)\s*(?:(ms|s|m|h)(?:ec|econd|in|inute|our|r)?s?)?")
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
 def to_bytes(size: int | str, what: str) -> int:
@@ -39,6 +41,17 @@ def to_seconds(timeout: Timeout, what: str = "timeout") -> float:
     if seconds < 0:
         raise ValueError(f"{what} must not be negative, got {timeout!r}")
     return float(seconds) if 0 < seconds < 1e9 else math.inf
+
+
+def read_seconds(text: str, what: str) -> float:
+    """Read "90", "1.5 s", "500ms", "10 min" or "2h"."""
+    match = _DURATION.fullmatch(text.strip().lower())
+    try:
+        if match and (seconds := float(match[1]) * _SECONDS_IN[match[2] or "s"]) >= 0:
+            return seconds
+    except ValueError:
+        pass
+    raise ValueError(f"{what} must be a number of seconds, or a time such as '5 min', not {text!r}")
 
 
 def to_whole(text: str, what: str) -> int:

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Iterator
 
+from zmqdist.base.units import read_seconds
 from zmqdist.host.variables import shm_threshold_variable, trace_variable
 from zmqdist.launcher.job import Job
 from zmqdist.launcher.output import say
@@ -20,7 +21,7 @@ def run(arguments: argparse.Namespace, size: int) -> int:
         raise ValueError("name a script to run, as in: zmqdist run -n 4 script.py")
     if not arguments.module:
         _check_script(program[0])
-    seconds = _seconds(arguments.shutdown_timeout)
+    seconds = read_seconds(arguments.shutdown_timeout, "--shutdown-timeout")
     shm_threshold_variable()  # a bad value gets one line now, not a traceback on each rank
     kind = "module" if arguments.module else "script"
     job = Job([kind, *program], size, tolerates=lambda _: arguments.keep_going, pin=arguments.pin)
@@ -53,13 +54,6 @@ def _check_script(path: str) -> None:
     elif not os.path.isfile(path):
         advice = "; leave that word out" if path in ("python", "python3") else ""
         raise ValueError(f"there is no script {path!r}{advice}")
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if (seconds := float(text.strip().lower().removesuffix("s"))) >= 0:
-            return seconds
-    raise ValueError(f"--shutdown-timeout must be a number of seconds, not {text!r}")
 
 
 @contextlib.contextmanager

@@ -3,9 +3,10 @@
 import contextlib
 import os
 
-from zmqdist.base.units import to_bytes, variable
+from zmqdist.base.units import read_seconds, to_bytes, variable
 
 KNOWN = (
+    "ZMQDIST_GROUP_TIMEOUT",
     "ZMQDIST_HOST_ID",
     "ZMQDIST_PORTABLE",
     "ZMQDIST_RUNTIME_DIR",
@@ -43,6 +44,11 @@ def trace_variable() -> str | None:
 def shm_threshold_variable() -> int | None:
     text = variable("ZMQDIST_SHM_THRESHOLD")
     return None if text is None else to_bytes(text, "ZMQDIST_SHM_THRESHOLD")
+
+
+def group_timeout_variable() -> float | None:
+    text = variable("ZMQDIST_GROUP_TIMEOUT")
+    return None if text is None else read_seconds(text, "ZMQDIST_GROUP_TIMEOUT")
 
 
 def misspellings() -> list[str]:

@@ -2,17 +2,21 @@
 
 In the launcher's process:
 
-functions.py    the public `launch` and `spawn`
+functions.py    the public `start`, `launch` and `spawn`
+ranks.py        the public `Ranks`, which `start` returns
 job.py          a set of ranks: their environment, signals, and what a failure does to the others
 rank.py         one rank's process and pipes
 output.py       tags the ranks' output and passes it on
 
 In both processes:
 
-task.py         a function with its arguments, pickled by the launcher and run by a rank
+task.py         a function with its arguments, on its way to the ranks
 inheritance.py  the pickler for that, which passes on what `multiprocessing` would
+globals.py      lets a function's globals last on a rank from one task to the next
 
 In a rank's process:
 
 bootstrap.py    the script that every rank starts with
+worker.py       runs the tasks that the launcher sends
+recovery.py     brings a rank's groups back into step after a task has failed
 """

@@ -1,10 +1,16 @@
 """What a rank runs first. It is started by path and uses only the standard library until the
 user's code has had its chance to set environment variables.
 
-    bootstrap.py LIFELINE_FD REPORT_FD ERROR_CODE (script PATH | module NAME | task FD) [ARGS ...]
+    bootstrap.py LIFELINE_FD CHANNEL_FD ERROR_CODE (script PATH | module NAME | tasks) [ARGS ...]
 
-Reports go to the launcher as lengths and marshalled tuples: ("result", pickle), or
-("failure", time, exit code, traceback, the ranks whose failure caused it).
+The channel is a socket to the launcher. A report on it is a length and a marshalled tuple:
+
+    ("result", pickle)  a task has returned
+    ("raised", ...)     a task has raised, and the rank stays for the next one
+    ("failure", ...)    the rank is about to exit with an error
+
+The last two go on with the time, the exit code, the traceback, the ranks whose failure caused this
+one, and the pickled exception.
 """
 
 import contextlib
@@ -20,39 +26,48 @@ import types
 
 
 def main() -> None:
-    lifeline, reports, error_code, kind, target, *arguments = sys.argv[1:]
+    lifeline, channel, error_code, kind, *arguments = sys.argv[1:]
     _tie_to_launcher(int(lifeline))
-    os.set_inheritable(int(reports), False)
+    os.set_inheritable(int(channel), False)
     rank = os.getpid()
 
     def report(*message: object) -> None:
         if os.getpid() == rank:  # not in a child that the user's code has forked
             data = marshal.dumps(message)  # type: ignore[arg-type]
-            with open(int(reports), "wb", closefd=False) as pipe:
+            with open(int(channel), "wb", closefd=False) as pipe:
                 pipe.write(len(data).to_bytes(8, "little"))
                 pipe.write(data)
 
+    def report_error(event: str, error: BaseException, code: int = 1) -> None:
+        now = time.monotonic()
+        with contextlib.suppress(Exception):  # the program may have closed or replaced it
+            sys.stdout.flush()
+        worker = sys.modules.get("zmqdist.launcher.worker") if kind == "tasks" else None
+        pickled = worker.pickle_exception(error) if worker else None
+        report(event, now, code, _traceback(error), _blamed(error), pickled)
+
     sys.modules["__main__"] = types.ModuleType("__main__")
-    sys.argv = [target, *arguments]
     try:
-        if kind == "task":
-            report("result", _run_task(int(target)))
+        if kind == "tasks":
+            _adopt_launchers_settings(int(channel))
+            from zmqdist.launcher.worker import serve
+
+            serve(int(channel), report, report_error)
         else:
-            _run_program(kind, target)
+            sys.argv = arguments
+            _run_program(kind, arguments[0])
     except SystemExit as stop:
         code = stop.code & 0xFF if isinstance(stop.code, int) else int(stop.code is not None)
         if code:
-            report("failure", time.monotonic(), code, "", _blamed(stop))
+            report("failure", time.monotonic(), code, "", _blamed(stop), None)
         raise
     except BaseException as error:
         if os.getpid() != rank:
             raise
-        now, code = time.monotonic(), int(error_code)
+        code = int(error_code)
         if isinstance(error, KeyboardInterrupt) and code == 1:
             code = 128 + signal.SIGINT
-        with contextlib.suppress(Exception):  # the program may have closed or replaced it
-            sys.stdout.flush()
-        report("failure", now, code, _traceback(error), _blamed(error))
+        report_error("failure", error, code)
         sys.last_value = error  # as after any uncaught exception; open groups look at it
         hook_home = str(getattr(sys.excepthook, "__module__", ""))
         if hook_home != "sys" and not hook_home.startswith("torch."):  # those only print it again
@@ -116,15 +131,12 @@ def _has_safe_path() -> bool:
     return bool(getattr(sys.flags, "safe_path", sys.flags.isolated))
 
 
-def _run_task(fd: int) -> bytes:
-    import mmap
-
-    with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as file:
-        sys.path[:], sys.argv, task = marshal.loads(file)
-    os.close(fd)
-    from zmqdist.launcher.task import run
-
-    return run(task)
+def _adopt_launchers_settings(channel: int) -> None:
+    """This comes before any import of zmqdist, which may be found only on the launcher's path."""
+    length, data = int.from_bytes(os.read(channel, 8), "little"), b""
+    while len(data) < length and (more := os.read(channel, length - len(data))):
+        data += more
+    sys.path[:], sys.argv, sys.orig_argv = marshal.loads(data)
 
 
 def _traceback(error: BaseException) -> str:

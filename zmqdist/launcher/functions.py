@@ -3,20 +3,44 @@
 from __future__ import annotations
 
 import contextlib
-import marshal
 import math
-import os
-import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.errors import ProcessFailedError
+from zmqdist.launcher import task as tasks
 from zmqdist.launcher.job import Job
-from zmqdist.launcher.task import Task, pack, result_of
+from zmqdist.launcher.ranks import Ranks
+from zmqdist.launcher.task import Mode, Task, result_of
 
 T = TypeVar("T")
+
+
+def start(nprocs: int, *, group_timeout: Timeout | None = None) -> Ranks:
+    """Start processes that form a group and then stay, to run one function after another.
+
+    Args:
+        nprocs: The number of ranks.
+        group_timeout: Seconds or a `timedelta` that bound a rank's wait for another; 30 minutes
+            unless given.
+
+    Returns:
+        A `Ranks`, whose `run` calls a function on every rank. Use it in `with`, or call `close`.
+
+    Raises:
+        ProcessFailedError: A rank could not start.
+
+    Example:
+        >>> def load(offset):
+        ...     global mine
+        ...     mine = offset + dist.get_rank()
+        >>> with dist.start(2) as ranks:
+        ...     _ = ranks.run(load, 10)
+        ...     ranks.run(lambda: mine)
+        [10, 11]
+    """
+    return Ranks(nprocs, _variables(group_timeout))
 
 
 def launch(
@@ -26,8 +50,11 @@ def launch(
     kwargs: Mapping[str, Any] | None = None,
     *,
     timeout: Timeout | None = None,
+    group_timeout: Timeout | None = None,
 ) -> list[T]:
     """Run a function on several new processes that form a group, and return its results.
+
+    This is the one-call form of `start`: each rank exits as soon as its function has returned.
 
     Args:
         fn: The function, which may be a closure or come from a notebook. The default group is ready
@@ -36,6 +63,8 @@ def launch(
         args: Positional arguments for `fn`. Each rank gets a copy.
         kwargs: Keyword arguments for `fn`.
         timeout: Seconds or a `timedelta` for the whole job; no limit if None.
+        group_timeout: Seconds or a `timedelta` that bound a rank's wait for another; 30 minutes
+            unless given.
 
     Returns:
         What `fn` returned on each rank, in rank order.
@@ -51,7 +80,8 @@ def launch(
         [0, 1, 4]
     """
     seconds = math.inf if timeout is None else to_seconds(timeout)
-    with started(Task(fn, args, kwargs or {}, with_group=True), nprocs) as job:
+    task = Task(fn, args, kwargs or {})
+    with started(task, Mode.LAUNCH, nprocs, variables=_variables(group_timeout)) as job:
         job.finish(seconds)
     results = []
     for rank in job.ranks:
@@ -82,21 +112,23 @@ def spawn(
     """
     if not join:
         raise ValueError("spawn always waits for its ranks; call it from a thread to go on")
-    with started(Task(fn, args, {}, with_group=False, with_result=False), nprocs) as job:
+    with started(Task(fn, args, with_result=False), Mode.SPAWN, nprocs) as job:
         job.finish()
 
 
 @contextlib.contextmanager
-def started(task: Task, nprocs: int, **options: Any) -> Iterator[Job]:
-    """A job whose ranks run `task`. The `options` are those of `Job`."""
-    if not callable(task.function):
-        raise TypeError(f"fn must be callable, not {type(task.function).__name__}")
-    if not isinstance(task.args, list | tuple):
-        raise TypeError(f"args must be a tuple, not {type(task.args).__name__}")
-    packed, fds = pack(task)
-    path = [os.path.abspath(entry) for entry in sys.path]
-    with tempfile.TemporaryFile() as file:
-        marshal.dump((path, [str(argument) for argument in sys.argv], packed), file)
-        file.flush()
-        with Job(["task", str(file.fileno())], nprocs, fds=[file.fileno(), *fds], **options) as job:
-            yield job
+def started(task: Task, mode: Mode, nprocs: int, **options: Any) -> Iterator[Job]:
+    """A job whose ranks run one task, and then exit. The `options` are those of `Job`."""
+    pickled = tasks.pack(task)
+    with Job(["tasks"], nprocs, **options) as job:
+        channels = [rank.channel for rank in job.ranks]
+        tasks.send_settings(channels)
+        tasks.send(channels, pickled, mode)
+        del pickled  # it may hold copies of the arguments
+        yield job
+
+
+def _variables(group_timeout: Timeout | None) -> dict[str, str]:
+    if group_timeout is None:
+        return {}
+    return {"ZMQDIST_GROUP_TIMEOUT": str(to_seconds(group_timeout, "group_timeout"))}

@@ -10,7 +10,7 @@ import selectors
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from shm import MAX_RANKS
 from zmqdist.base.units import variable
@@ -25,7 +25,7 @@ from zmqdist.wire import endpoint as endpoints
 SHUTDOWN_SECONDS = 30.0
 """The time from a signal from outside to SIGKILL. A rank may need it to save a checkpoint."""
 
-_NOTICE_SECONDS = 1.0  # after a failure, the time that the other ranks get to end by themselves
+NOTICE_SECONDS = 1.0  # after a failure, the time that the other ranks get to end by themselves
 _TERM_SECONDS = 2.0  # the time from the launcher's own SIGTERM to SIGKILL
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _TICK = 0.02
@@ -35,7 +35,7 @@ class Job:
     """The ranks run inside a `with` block, and no process outlasts it.
 
     `program` is the end of bootstrap.py's command line. A failure ends the job, unless `tolerates`
-    it. An exception ends a rank with `error_code`.
+    it. An exception ends a rank with `error_code`. `variables` go into the ranks' environment.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Job:
         program: Sequence[str],
         size: int,
         *,
-        fds: Sequence[int] = (),
+        variables: Mapping[str, str] | None = None,
         tolerates: Callable[[Failure], bool] = lambda _: False,
         pin: bool = False,
         error_code: int = 1,
@@ -51,7 +51,8 @@ class Job:
         if not 1 <= operator.index(size) <= MAX_RANKS:
             raise ValueError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {size}")
         self.ranks: list[Rank] = []
-        self._program, self._size, self._fds = [str(error_code), *program], size, fds
+        self._program, self._size = [str(error_code), *program], size
+        self._variables = variables or {}
         self._tolerates, self._pin = tolerates, pin
         self._term_at = self._kill_at = self._explain_at = math.inf
         self._failed = False
@@ -66,15 +67,24 @@ class Job:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Kill the ranks that are still running, and release everything."""
         self._stack.close()
+
+    def disown(self) -> None:
+        """In a forked child, which must not keep the ranks alive if the launcher is killed."""
+        for rank in self.ranks:
+            rank.close_pipes()
 
     def wait(self, seconds: float = math.inf) -> list[Rank]:
         """Pass on output and act on failures. Returns the ranks that still run after `seconds`."""
         try:
-            self._watch(time.monotonic() + seconds)
+            self.watch(time.monotonic() + seconds)
         except KeyboardInterrupt:
             self.shut_down(signal.SIGINT)
-            self._watch(math.inf)
+            self.watch(math.inf)
             raise
         return [rank for rank in self.ranks if not rank.ended]
 
@@ -121,7 +131,7 @@ class Job:
         for number in range(self._size):
             own = {"RANK": str(number), "LOCAL_RANK": str(number)}
             with _on_cores(_share(cores, number, self._size) if self._pin else None):
-                rank = Rank(number, self._program, shared | own, self._fds)
+                rank = Rank(number, self._program, shared | own)
                 stack.callback(rank.close)
             self.ranks.append(rank)
             for fd in rank.readers:
@@ -143,16 +153,18 @@ class Job:
         return {
             **os.environ,
             **{name: value for name, value in defaults.items() if not variable(name)},
+            **self._variables,
             "WORLD_SIZE": str(self._size),
             "LOCAL_WORLD_SIZE": str(self._size),
             "ZMQDIST_STORE": endpoint,
         }
 
-    def _watch(self, deadline: float) -> None:
+    def watch(self, deadline: float, until: Callable[[], object] = lambda: False) -> None:
+        """Pass on output and act on failures, until the ranks end or either condition holds."""
         selector = self._selector
         while running := [rank for rank in self.ranks if not rank.ended]:
             now = time.monotonic()
-            if now >= deadline:
+            if now >= deadline or until():
                 return
             if now >= self._kill_at:
                 self.end(signal.SIGKILL)
@@ -179,7 +191,7 @@ class Job:
             if self._tolerates(failure):
                 self._show(failure)
             elif self._kill_at == math.inf:
-                self._term_at = min(self._term_at, time.monotonic() + _NOTICE_SECONDS)
+                self._term_at = min(self._term_at, time.monotonic() + NOTICE_SECONDS)
 
     def _error_for(self, first: Failure) -> ProcessFailedError:
         if first.rank in self._shown:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
+import pickle
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -32,6 +34,8 @@ class Failure(NamedTuple):
     exitcode: int
     traceback: str
     blamed: Sequence[int] = ()
+    exception: bytes | None = None
+    """What a task raised, pickled."""
 
     def describe(self) -> str:
         if self.traceback:
@@ -41,7 +45,12 @@ class Failure(NamedTuple):
         return f"exited with code {self.exitcode}"
 
     def error(self) -> ProcessFailedError:
-        return ProcessFailedError(f"rank {self.rank} {self.describe()}", self.rank, self.exitcode)
+        error = ProcessFailedError(f"rank {self.rank} {self.describe()}", self.rank, self.exitcode)
+        if self.exception:
+            from zmqdist.rpc.core.exceptions import rebuild
+
+            error.__cause__ = rebuild(pickle.loads(self.exception))
+        return error
 
 
 def signal_name(number: int) -> str:
@@ -55,11 +64,11 @@ def _interpreter_flags() -> list[str]:
 
 
 class Rank:
-    def __init__(
-        self, number: int, program: Sequence[str], env: Mapping[str, str], fds: Sequence[int]
-    ) -> None:
+    def __init__(self, number: int, program: Sequence[str], env: Mapping[str, str]) -> None:
         self.number = number
         self.result: bytes | None = None
+        self.raised: Failure | None = None
+        """The exception of a task after which the rank stays."""
         self.failure: Failure | None = None
         self.ended = False
         self._signalled = self._outlived_first_failure = False
@@ -67,11 +76,12 @@ class Rank:
         self._children_end_at: float | None = None
         self._taggers = [Tagger(number, "stdout"), Tagger(number, "stderr")]
 
-        (lifeline, self._lifeline), out, err, reports = (os.pipe() for _ in range(4))
+        (lifeline, self._lifeline), out, err = (os.pipe() for _ in range(3))
+        self.channel, their_end = socket.socketpair()
         self.readers: dict[int, Callable[[bytes], None]] = {
             out[0]: self._taggers[0].feed,
             err[0]: self._taggers[1].feed,
-            reports[0]: self._feed_reports,
+            self.channel.fileno(): self._feed_reports,
         }
         self._open_outputs = {out[0], err[0]}
         try:
@@ -81,20 +91,20 @@ class Rank:
                     *_interpreter_flags(),
                     _BOOTSTRAP,
                     str(lifeline),
-                    str(reports[1]),
+                    str(their_end.fileno()),
                     *program,
                 ],
                 env=env,
                 stdin=None if number == 0 else subprocess.DEVNULL,
                 stdout=out[1],
                 stderr=err[1],
-                pass_fds=(lifeline, reports[1], *fds),
+                pass_fds=(lifeline, their_end.fileno()),
             )
         except BaseException:
-            self._close_pipes()
+            self.close_pipes()
             raise
         finally:
-            for fd in (lifeline, out[1], err[1], reports[1]):
+            for fd in (lifeline, out[1], err[1], their_end.detach()):
                 os.close(fd)
         for fd in self.readers:
             os.set_blocking(fd, False)
@@ -105,6 +115,8 @@ class Rank:
             data = os.read(fd, 2**20)
         except BlockingIOError:
             return True
+        except ConnectionResetError:  # it has ended without reading a task
+            data = b""
         self.readers[fd](data)
         if not data:
             self._open_outputs.discard(fd)
@@ -147,7 +159,7 @@ class Rank:
             self._kill(signal.SIGKILL, with_children=True)
         self.process.wait()
         self.ended = True
-        self._close_pipes()
+        self.close_pipes()
         with contextlib.suppress(BrokenPipeError):
             for tagger in self._taggers:
                 tagger.finish()
@@ -178,9 +190,12 @@ class Rank:
             else:
                 os.kill(pid, number)
 
-    def _close_pipes(self) -> None:
-        for fd in (self._lifeline, *self.readers):
-            os.close(fd)
+    def close_pipes(self) -> None:
+        """Once every process has closed its end of the lifeline, the kernel kills the rank."""
+        if self.channel.fileno() >= 0:
+            self.channel.detach()
+            for fd in (self._lifeline, *self.readers):
+                os.close(fd)
 
     def _feed_reports(self, data: bytes) -> None:
         self._unread += data
@@ -189,7 +204,12 @@ class Rank:
             del self._unread[:end]
             if kind == "result":
                 self.result = details[0]
+                continue
+            when, code, traceback, blamed, exception = details
+            failure = Failure(
+                bool(blamed), True, when, self.number, code, traceback, blamed, exception
+            )
+            if kind == "raised":
+                self.raised = failure
             elif not self._signalled:
-                when, code, traceback, blamed = details
-                secondary = bool(blamed)
-                self.failure = Failure(secondary, True, when, self.number, code, traceback, blamed)
+                self.failure = failure

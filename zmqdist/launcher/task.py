@@ -1,27 +1,52 @@
-"""A function and its arguments, on their way to the ranks; and running them there."""
+"""A function with its arguments, on its way from the launcher to the ranks.
+
+The launcher writes the pickle and the large arrays into one anonymous file in memory, and sends its
+descriptor down each rank's channel. The ranks map the file copy-on-write. So an array is copied
+once, however many ranks there are, and a rank pays only for the pages that it writes to.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import enum
+import marshal
+import mmap
 import os
 import pickle
+import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zmqdist.launcher import inheritance
+from zmqdist.launcher.globals import SentGlobals
+
+_ALIGNMENT = 64
+_FDS_IN_A_MESSAGE = 250  # the kernel's limit is 253
+_MORE_FDS = 0
+
+
+class Mode(enum.IntEnum):
+    """How a rank runs a task. This is the one byte of the message that carries its file."""
+
+    LAUNCH = 1  # form the default group, report the result, and exit
+    SPAWN = 2  # pass the rank as the first argument, report the result, and exit
+    STAY = 3  # report the result or the exception, and wait for the next task
+    INTERNAL = 4  # as STAY, for the launcher's own functions, which Ctrl-C must not interrupt
 
 
 class Task(NamedTuple):
     function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    with_group: bool
-    """If false, the function gets the rank as its first argument instead."""
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = {}
     with_result: bool = True
 
 
-def pack(task: Task) -> tuple[bytes, list[int]]:
-    """The pickle, and the descriptors that the ranks must inherit for it."""
+def pack(task: Task, sent_globals: SentGlobals | None = None) -> inheritance.Pickled:
+    if not callable(task.function):
+        raise TypeError(f"fn must be callable, not {type(task.function).__name__}")
+    if not isinstance(task.args, list | tuple):
+        raise TypeError(f"args must be a tuple, not {type(task.args).__name__}")
     for argument in (*task.args, *task.kwargs.values()):
         if type(argument) in inheritance.MADE_AFRESH:
             raise TypeError(
@@ -29,55 +54,66 @@ def pack(task: Task) -> tuple[bytes, list[int]]:
                 "pass one of multiprocessing's locks instead"
             )
     try:
-        return inheritance.dumps(task)
+        return inheritance.dumps(tuple(task), sent_globals or SentGlobals(remember=False))
     except Exception as error:
         raise TypeError(f"the function or its arguments cannot be pickled: {error}") from error
 
 
-def run(packed: bytes) -> bytes:
-    """In a rank. Returns the pickled result."""
-    function, args, kwargs, with_group, with_result = inheritance.loads(packed)
-    _adopt_main(function)
-    if not with_group:
-        result = function(int(os.environ["RANK"]), *args, **kwargs)
-        return pickle.dumps((pickle.dumps(result if with_result else None), []))
+def send_settings(channels: Iterable[socket.socket]) -> None:
+    """The first message to a new rank, which bootstrap.py reads."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    data = marshal.dumps((path, [str(argument) for argument in sys.argv], sys.orig_argv))
+    for channel in channels:
+        with contextlib.suppress(ConnectionError):  # the job reports a rank that has died
+            channel.setblocking(True)  # a long command line may not fit in the socket's buffer
+            channel.sendall(len(data).to_bytes(8, "little") + data)
+        channel.setblocking(False)
 
-    from zmqdist.api.groups import init_process_group
-    from zmqdist.serialization.pickling import pack
 
-    init_process_group()
-    stream, buffers = pack(function(*args, **kwargs), same_program=True)
-    return pickle.dumps((stream, [bytearray(buffer) for buffer in buffers]), 5)
+def send(channels: Iterable[socket.socket], pickled: inheritance.Pickled, mode: Mode) -> None:
+    with open(os.memfd_create("zmqdist-task"), "wb") as file:
+        marshal.dump((pickled.stream, [len(buffer) for buffer in pickled.buffers]), file)
+        for buffer in pickled.buffers:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            file.write(buffer)
+        file.flush()
+        fds = [*pickled.fds, file.fileno()]
+        for channel in channels:
+            with contextlib.suppress(ConnectionError):
+                for start in range(0, len(fds), _FDS_IN_A_MESSAGE):
+                    end = start + _FDS_IN_A_MESSAGE
+                    byte = _MORE_FDS if end < len(fds) else mode
+                    socket.send_fds(channel, [bytes([byte])], fds[start:end])
+
+
+def receive(channel: socket.socket) -> tuple[Mode, list[int]] | None:
+    """In a rank: wait for a task. Returns None once the launcher has no more."""
+    fds: list[int] = []
+    while True:
+        message, more, _, _ = socket.recv_fds(channel, 1, _FDS_IN_A_MESSAGE)
+        fds += more
+        if not message:
+            return None
+        if message[0] != _MORE_FDS:
+            return Mode(message[0]), fds
+
+
+def unpack(fds: list[int]) -> Task:
+    """In a rank. The task's large arrays keep the file mapped for as long as they live."""
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    try:
+        memory = memoryview(mmap.mmap(fds[-1], 0, access=mmap.ACCESS_COPY))
+    finally:
+        os.close(fds[-1])
+    stream, lengths = marshal.loads(memory)
+    end, buffers = len(memory), []
+    for length in reversed(lengths):  # each starts at the last aligned place that leaves it room
+        end = (end - length) // _ALIGNMENT * _ALIGNMENT
+        buffers.append(memory[end : end + length])
+    return Task(*inheritance.loads(inheritance.Pickled(stream, buffers[::-1], fds[:-1])))
 
 
 def result_of(packed: bytes) -> Any:
     stream, buffers = pickle.loads(packed)
     return pickle.loads(stream, buffers=buffers)
-
-
-class _Main:
-    __spec__ = None
-
-
-def _adopt_main(function: Callable[..., Any]) -> None:
-    """Make the globals that came with a function from the launcher's `__main__` this rank's own.
-
-    The ranks can then send each other its classes and functions by name.
-    """
-    namespace = getattr(function, "__globals__", {})
-    if namespace.get("__name__") == "__main__":
-        main = _Main()
-        main.__dict__ = namespace
-        namespace.setdefault("__file__", "<launched>")
-        sys.modules["__main__"] = main  # type: ignore[assignment]
-    if sys.version_info >= (3, 14):
-        _fork_by_default()
-
-
-def _fork_by_default() -> None:
-    """Python 3.14's usual way to start a process runs `__main__`'s file again, which may be missing
-    or may launch the job once more. The function can still choose another way."""
-    import multiprocessing
-
-    default: Any = multiprocessing.context._default_context
-    default._default_context = multiprocessing.get_context("fork")

@@ -262,6 +262,13 @@ class FailureDetector:
             f"{self.title} belongs to the process that made it; a forked child cannot use it"
         )
 
+    def give_up(self) -> None:
+        """End the group, blaming this rank unless it has just seen another one fail."""
+        if not self.failure:
+            self._write(self._record_for_leaving() or _Record([self.global_ranks[self.rank]]))
+            self.failure = DistBackendError(f"{self.title} has been destroyed")
+        self._end()
+
     def leave(self) -> None:
         if not self.failure:  # otherwise the record says why already
             if record := self._record_for_leaving():

@@ -69,6 +69,12 @@ class ProcessGroup:
         """Return the backend name that the group was formed with, as torch does."""
         return self._member.backend
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ProcessGroup) and self._member is other._member
+
+    def __hash__(self) -> int:
+        return id(self._member)
+
     def __repr__(self) -> str:
         return f"<ProcessGroup {self.group_name!r}, rank {self._member.rank} of {self.size()}>"
 

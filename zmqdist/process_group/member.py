@@ -34,11 +34,26 @@ class Member:
         backend: str = "zmqdist",
     ) -> None:
         self.rank, self.size, self.global_ranks = params.rank, params.size, global_ranks
-        self.name, self.options, self.backend = name, options, backend
-        self.job = job or JobContext(params.store)
-        self.communicator = bootstrap(params, global_ranks, name, topic, options, self.job)
-        self.engine = self.communicator.engine
-        self.close = Closer(self, Stage.GROUPS, self.communicator.close, self.communicator.disown)
+        self.name, self.topic, self.options, self.backend = name, topic, options, backend
+        self._hosted_by_rank_0, self._job_name = params.hosted_by_rank_0, params.job
+        self.form(job or JobContext(params.store))
+
+    def form(self, job: JobContext) -> None:
+        """Meet the other members on the job's store. After `abort`, this may be done again."""
+        params = RendezvousParams(
+            job.store, self.rank, self.size, self._hosted_by_rank_0, self._job_name
+        )
+        self.job = job
+        self.communicator = communicator = bootstrap(
+            params, self.global_ranks, self.name, self.topic, self.options, job
+        )
+        self.engine = communicator.engine
+        self.close = Closer(self, Stage.GROUPS, communicator.close, communicator.disown)
+
+    def abort(self) -> None:
+        """Leave the group as a failed rank does: at once, and named as the cause."""
+        self.communicator.detector.give_up()
+        self.close()
 
     def destroy(self) -> None:
         """Finish the pending work, and leave the group."""

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from zmqdist.base.units import Timeout, to_bytes, to_seconds
-from zmqdist.host.variables import shm_threshold_variable
+from zmqdist.host.variables import group_timeout_variable, shm_threshold_variable
 from zmqdist.transports.tuning import DEFAULT_THRESHOLD
 
 DEFAULT_TIMEOUT = 1800.0
@@ -48,7 +48,8 @@ def resolve_options(
 ) -> Options:
     """Merge `pg_options` with the arguments that override it, into a checked copy."""
     if given is None:
-        options = Options()
+        from_launcher = group_timeout_variable()
+        options = Options(DEFAULT_TIMEOUT if from_launcher is None else from_launcher)
     elif isinstance(given, Options):
         options = copy.copy(given)
     elif hasattr(given, "_timeout"):  # torch's own

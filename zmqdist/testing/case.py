@@ -21,7 +21,7 @@ from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.launcher.functions import started
 from zmqdist.launcher.job import Job
 from zmqdist.launcher.rank import Failure, Rank
-from zmqdist.launcher.task import Task, result_of
+from zmqdist.launcher.task import Mode, Task, result_of
 from zmqdist.testing import inside
 from zmqdist.testing.compare import difference
 
@@ -132,7 +132,8 @@ class MultiProcessTestCase(unittest.TestCase):
         self.addCleanup(stack.close)
         job = self.__job = stack.enter_context(
             started(
-                Task(inside.run_test, arguments, {}, with_group=False),
+                Task(inside.run_test, arguments),
+                Mode.SPAWN,
                 self.world_size,
                 tolerates=self.__tolerates,
                 error_code=self.TEST_ERROR_EXIT_CODE,

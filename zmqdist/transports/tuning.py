@@ -32,6 +32,8 @@ MOVE_TENSOR_FROM = 64 * KIB
 """A smaller received tensor is copied into its storage; a larger one takes over the memory."""
 LOAN_FROM = 128 * KIB
 """From this size an RPC's arrays go faster in a loan than in frames; see bench/test_rpc.py."""
+SHARE_ARGUMENT_FROM = 64 * KIB
+"""A launched function's arrays of this size are mapped by the ranks, and not copied by each."""
 STREAM_ALWAYS_FROM = 8 * MIB
 """Copies of this size are written past the cache, however large the cache claims to be."""
 
