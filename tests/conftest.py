@@ -32,3 +32,11 @@ def clean_environment(monkeypatch):
     for name in list(os.environ):
         if name in JOB_VARIABLES or name.startswith("ZMQDIST_"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def rank_pool():
+    from tests.jobs import RANK_POOL  # the packaging tests run where zmqdist is not installed
+
+    yield RANK_POOL
+    RANK_POOL.close()

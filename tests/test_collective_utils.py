@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import zmqdist as dist
-from tests.collectives.scenarios import check_on_ranks, on_every_transport
+from tests.jobs import TRANSPORTS, on_each_rank
 from zmqdist.collective_utils import all_gather, all_gather_object_enforce_type, broadcast
 
 
@@ -29,7 +29,8 @@ def test_a_value_cannot_go_with_a_failure():
         broadcast(1, success=False)
 
 
-def callables_run_once_and_only_where_they_should(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_callables_run_once_and_only_where_they_should(rank, size):
     calls, world = [], dist.group.WORLD
 
     def step():
@@ -42,7 +43,8 @@ def callables_run_once_and_only_where_they_should(rank, size):
     assert len(calls) == 1 + (rank == 2)
 
 
-def ranks_are_those_of_the_subgroup(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_ranks_are_those_of_the_subgroup(rank, size):
     group = dist.new_group([1, 2])
     if rank == 0:
         assert broadcast(fail, pg=group) is None and all_gather(fail, pg=group) == []
@@ -55,7 +57,8 @@ def ranks_are_those_of_the_subgroup(rank, size):
         broadcast(rank, rank=2, pg=group)
 
 
-def one_ranks_failure_raises_on_all(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_one_ranks_failure_raises_on_all(rank, size):
     world = dist.group.WORLD
     for bad, message in [(fail, "no such shard"), (threading.Lock, "pickle")]:
         for call, keywords in [(broadcast, {"rank": 1}), (all_gather, {})]:
@@ -66,28 +69,17 @@ def one_ranks_failure_raises_on_all(rank, size):
         broadcast(None, success=rank != 0, pg=world)
 
 
-def different_stages_raise_on_all(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_different_stages_raise_on_all(rank, size):
     for call in (broadcast, all_gather):
         with pytest.raises(RuntimeError, match="rank 2 is in stage 'save'"):
             call(rank, stage_name="save" if rank == 2 else "load", pg=dist.group.WORLD)
 
 
-def types_are_enforced(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_types_are_enforced(rank, size):
     world, found = dist.group.WORLD, [None] * size
     with pytest.raises(TypeError, match="index 2"):
         all_gather_object_enforce_type(world, found, "2" if rank == 2 else rank)
     all_gather_object_enforce_type(world, found, rank or None, lambda first, other: True)
     assert found == [None, 1, 2]
-
-
-@on_every_transport
-def test_steps_on_a_group(transport):
-    check_on_ranks(
-        3,
-        callables_run_once_and_only_where_they_should,
-        ranks_are_those_of_the_subgroup,
-        one_ranks_failure_raises_on_all,
-        different_stages_raise_on_all,
-        types_are_enforced,
-        transport=transport,
-    )

@@ -70,7 +70,7 @@ def leaks(size, iterations, plant=lambda: None):
 @pytest.mark.parametrize("iterations", [100, pytest.param(10_000, marks=pytest.mark.slow)])
 @pytest.mark.timeout(600)
 def test_training_leaves_nothing_behind(size, iterations):
-    assert on_workers(size, leaks, size, iterations, seconds=500) == set()
+    assert on_workers(size, leaks, size, iterations) == set()
 
 
 PLANTS = {

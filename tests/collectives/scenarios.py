@@ -1,4 +1,4 @@
-"""Several checks in one launch, and the data that they send."""
+"""The data that the tests of collectives and messages send, and ways to check it."""
 
 import os
 import signal
@@ -12,17 +12,14 @@ from tests.jobs import TRANSPORTS, on_ranks
 on_every_transport = pytest.mark.parametrize("transport", TRANSPORTS)
 
 
-def check_on_ranks(size, *checks, transport=None, timeout=30):
-    """Run each `check(rank, size)` on every rank, with a barrier after it."""
-    assert on_ranks(size, _in_turn, checks, transport=transport, timeout=timeout) == [*range(size)]
+def check_on_ranks(size, check, transport=None):
+    """Run `check(rank, size)` on every rank, for a test that has parameters of its own."""
 
-
-def _in_turn(checks):
-    rank, size = dist.get_rank(), dist.get_world_size()
-    for check in checks:
-        check(rank, size)
+    def play():
+        check(dist.get_rank(), size)
         dist.barrier()
-    return rank
+
+    on_ranks(size, play, transport=transport, timeout=30)
 
 
 def noise(size, *seed):

@@ -13,10 +13,9 @@ import zmqdist as dist
 from tests.collectives.scenarios import (
     assert_receives,
     assert_same,
-    check_on_ranks,
     noise,
-    on_every_transport,
 )
+from tests.jobs import TRANSPORTS, on_each_rank
 from tests.polling import eventually
 
 
@@ -30,7 +29,8 @@ def in_threads(function, count):
         sys.setswitchinterval(before)
 
 
-def blocking_calls_start_no_thread(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_blocking_calls_start_no_thread(rank, size):
     before = set(threading.enumerate())
     dist.all_reduce(np.arange(50_000.0)[::2])
     dist.all_gather_values(noise(50_000))
@@ -39,7 +39,8 @@ def blocking_calls_start_no_thread(rank, size):
     assert set(threading.enumerate()) <= before
 
 
-def every_operation_runs_in_the_background(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_every_operation_runs_in_the_background(rank, size):
     for length in (2, 5000):
         rows = np.arange(size * size * length).reshape(size, size, length) ** 2
         own, total = rows[rank], rows.sum(0)
@@ -69,7 +70,8 @@ def every_operation_runs_in_the_background(rank, size):
         assert works[1].get_future().value()[0] is b
 
 
-def calls_keep_their_order_whether_or_not_they_block(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_calls_keep_their_order_whether_or_not_they_block(rank, size):
     array = (np.arange(6000) + rank)[::2]
     expected = np.arange(6000)[::2] + 1
     dist.broadcast(array, 1, async_op=True)
@@ -82,7 +84,8 @@ def calls_keep_their_order_whether_or_not_they_block(rank, size):
     assert_same(array, expected)
 
 
-def work_goes_on_while_the_caller_computes(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_work_goes_on_while_the_caller_computes(rank, size):
     array = np.arange(100_000) + rank
     work = dist.all_reduce(array, async_op=True)
     deadline = time.monotonic() + 25
@@ -93,7 +96,8 @@ def work_goes_on_while_the_caller_computes(rank, size):
     assert_same(array, size * np.arange(100_000) + sum(range(size)))
 
 
-def a_wait_may_time_out_and_be_repeated(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_a_wait_may_time_out_and_be_repeated(rank, size):
     if rank == 0:
         work = dist.barrier(async_op=True)
         with pytest.raises(dist.DistTimeoutError, match="barrier"):
@@ -107,7 +111,8 @@ def a_wait_may_time_out_and_be_repeated(rank, size):
         dist.barrier()
 
 
-def an_error_belongs_to_its_own_work(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_an_error_belongs_to_its_own_work(rank, size):
     array = np.arange(3)
     bad, good = (dist.all_reduce(a, async_op=True) for a in (np.zeros(1 + rank), array))
     good.wait()
@@ -117,7 +122,8 @@ def an_error_belongs_to_its_own_work(rank, size):
     assert_same(array, size * np.arange(3))
 
 
-def callbacks_may_start_collectives(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_callbacks_may_start_collectives(rank, size):
     def again(done):
         (array,) = done.value()
         dist.all_reduce(array)
@@ -131,7 +137,8 @@ def callbacks_may_start_collectives(rank, size):
         assert_same(chained.wait(), (np.arange(4) + step) * size**3)
 
 
-def a_callback_that_exits_does_not_stop_the_group(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_a_callback_that_exits_does_not_stop_the_group(rank, size):
     if rank == 0:
         chained = dist.barrier(async_op=True).get_future().then(lambda _: sys.exit(3))
         dist.send(noise(1), 1)
@@ -143,7 +150,8 @@ def a_callback_that_exits_does_not_stop_the_group(rank, size):
         dist.barrier()
 
 
-def a_receives_callback_may_wait_for_the_next_receive(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_a_receives_callback_may_wait_for_the_next_receive(rank, size):
     # Messages that are in the ring already complete both receives in one step.
     for sent_first in (True, False):
         arrays = np.zeros((2, 4), np.uint8)
@@ -161,32 +169,16 @@ def a_receives_callback_may_wait_for_the_next_receive(rank, size):
             assert_same(arrays, np.stack([noise(4, 0), noise(4, 1)]))
 
 
-def work_can_be_awaited(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_work_can_be_awaited(rank, size):
     async def total():
         return await dist.all_reduce(np.array([rank]), async_op=True).get_future()
 
     assert asyncio.run(total())[0] == sum(range(size))
 
 
-@on_every_transport
-def test_asynchronous_work(transport):
-    check_on_ranks(
-        3,
-        blocking_calls_start_no_thread,
-        every_operation_runs_in_the_background,
-        calls_keep_their_order_whether_or_not_they_block,
-        work_goes_on_while_the_caller_computes,
-        a_wait_may_time_out_and_be_repeated,
-        an_error_belongs_to_its_own_work,
-        callbacks_may_start_collectives,
-        a_callback_that_exits_does_not_stop_the_group,
-        a_receives_callback_may_wait_for_the_next_receive,
-        work_can_be_awaited,
-        transport=transport,
-    )
-
-
-def threads_use_different_groups_at_once(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_threads_use_different_groups_at_once(rank, size):
     groups = [dist.new_group() for _ in range(3)]
 
     def use(index):
@@ -199,7 +191,8 @@ def threads_use_different_groups_at_once(rank, size):
     in_threads(use, 3)
 
 
-def threads_that_race_on_one_group_take_turns(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_threads_that_race_on_one_group_take_turns(rank, size):
     """Any two calls may be paired, so each rank's share of the sum says which call it was."""
     base = np.arange(2000) * 2**32
 
@@ -219,7 +212,8 @@ def threads_that_race_on_one_group_take_turns(rank, size):
     assert ours == theirs
 
 
-def threads_send_and_receive_at_once(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_threads_send_and_receive_at_once(rank, size):
     def talk(index):
         tag, receives = divmod(index, 2)
         for step, length in enumerate([1, 90, 5000, 300_000, 17] * 8):
@@ -236,7 +230,8 @@ def threads_send_and_receive_at_once(rank, size):
     assert_same(array, 2 * np.arange(300_000))
 
 
-def threads_that_share_a_tag_get_each_message_once(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_threads_that_share_a_tag_get_each_message_once(rank, size):
     def talk(index):
         arrays = np.arange(200 * index, 200 * index + 200).reshape(200, 1)
         for array in arrays:
@@ -246,7 +241,8 @@ def threads_that_share_a_tag_get_each_message_once(rank, size):
     assert_same(np.sort(in_threads(talk, 4), axis=None), np.arange(800))
 
 
-def threads_do_not_mix_up_their_object_lists(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_threads_do_not_mix_up_their_object_lists(rank, size):
     def talk(index):
         for _ in range(10):
             objects = [index, *(noise(6000, index, part) for part in range(3))]
@@ -257,7 +253,8 @@ def threads_do_not_mix_up_their_object_lists(rank, size):
     in_threads(talk, 4)
 
 
-def thousands_of_receives_may_be_posted(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_thousands_of_receives_may_be_posted(rank, size):
     arrays = np.arange(3000).reshape(-1, 1) * (1 - rank)
     if rank == 0:
         works = [dist.isend(arrays[tag], 1, tag=tag) for tag in reversed(range(3000))]
@@ -265,20 +262,6 @@ def thousands_of_receives_may_be_posted(rank, size):
         works = [dist.irecv(arrays[tag], 0, tag=tag) for tag in range(3000)]
     eventually(lambda: all(work.is_completed() for work in works))
     assert_same(arrays.ravel(), np.arange(3000))
-
-
-@on_every_transport
-def test_threads(transport):
-    check_on_ranks(
-        2,
-        threads_use_different_groups_at_once,
-        threads_that_race_on_one_group_take_turns,
-        threads_send_and_receive_at_once,
-        threads_that_share_a_tag_get_each_message_once,
-        threads_do_not_mix_up_their_object_lists,
-        thousands_of_receives_may_be_posted,
-        transport=transport,
-    )
 
 
 @pytest.mark.parametrize(("error", "started"), [(KeyboardInterrupt, True), (RuntimeError, False)])

@@ -8,37 +8,34 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.collectives.scenarios import check_on_ranks, on_every_transport
-from tests.jobs import on_ranks, options_for
+from tests.collectives.scenarios import check_on_ranks
+from tests.jobs import TRANSPORTS, on_each_rank, on_new_ranks, options_for
 
 
-@on_every_transport
-def test_a_callback_may_wait_for_later_work_and_then_start_more(transport):
-    def check(rank, size):
-        side, arrays = dist.new_group(), [np.full(3000, rank + n) for n in range(4)]
+@on_each_rank(2, TRANSPORTS)
+def test_a_callback_may_wait_for_later_work_and_then_start_more(rank, size):
+    side, arrays = dist.new_group(), [np.full(3000, rank + n) for n in range(4)]
 
-        def wait_and_go_on(_):
-            started.wait()
-            assert later.get_future().then(lambda done: done.value()[0][0]).wait() == 3
-            dist.all_reduce(arrays[2])
+    def wait_and_go_on(_):
+        started.wait()
+        assert later.get_future().then(lambda done: done.value()[0][0]).wait() == 3
+        dist.all_reduce(arrays[2])
 
-        started = threading.Event()
-        if rank == 1:
-            dist.barrier(side)  # so that rank 0's first call is pending when it gets its callback
-        first = dist.all_reduce(arrays[0], async_op=True)
-        if rank == 0:
-            chained = first.get_future().then(wait_and_go_on)
-        later = dist.all_reduce(arrays[1], async_op=True)
-        started.set()
-        if rank == 0:
-            dist.barrier(side)
-        else:
-            chained = first.get_future().then(wait_and_go_on)
-        chained.wait()
-        dist.all_reduce(arrays[3])
-        assert [array[-1] for array in arrays] == [1, 3, 5, 7]
-
-    check_on_ranks(2, check, transport=transport)
+    started = threading.Event()
+    if rank == 1:
+        dist.barrier(side)  # so that rank 0's first call is pending when it gets its callback
+    first = dist.all_reduce(arrays[0], async_op=True)
+    if rank == 0:
+        chained = first.get_future().then(wait_and_go_on)
+    later = dist.all_reduce(arrays[1], async_op=True)
+    started.set()
+    if rank == 0:
+        dist.barrier(side)
+    else:
+        chained = first.get_future().then(wait_and_go_on)
+    chained.wait()
+    dist.all_reduce(arrays[3])
+    assert [array[-1] for array in arrays] == [1, 3, 5, 7]
 
 
 def _after_receive(tag, callback, group=None):
@@ -51,7 +48,8 @@ def _send_tags(*tags, group=None):
         dist.send(np.array([index]), 0, group, tag)
 
 
-def hundreds_of_callbacks_may_each_receive_more(rank, size):
+@on_each_rank(2)
+def test_hundreds_of_callbacks_may_each_receive_more(rank, size):
     def receive_body(header):
         dist.recv(body := np.array([-1]), 1, tag=1)
         return int(body[0] - header.value()[0][0])
@@ -64,7 +62,8 @@ def hundreds_of_callbacks_may_each_receive_more(rank, size):
     assert [future.wait() for future in futures] == [600] * 600
 
 
-def hundreds_of_callbacks_may_each_wait_for_the_next_receive(rank, size):
+@on_each_rank(2)
+def test_hundreds_of_callbacks_may_each_wait_for_the_next_receive(rank, size):
     if rank == 1:
         _send_tags(*[0] * 600)
         return
@@ -77,7 +76,8 @@ def hundreds_of_callbacks_may_each_wait_for_the_next_receive(rank, size):
     assert all(future.wait() for future in futures)
 
 
-def a_callback_may_wait_for_an_earlier_one(rank, size):
+@on_each_rank(2)
+def test_a_callback_may_wait_for_an_earlier_one(rank, size):
     if rank == 1:
         _send_tags(0, 1, 2)
         return
@@ -87,7 +87,8 @@ def a_callback_may_wait_for_an_earlier_one(rank, size):
     assert second.wait() == 1
 
 
-def the_callbacks_of_two_receives_may_each_call_a_collective(rank, size):
+@on_each_rank(2)
+def test_the_callbacks_of_two_receives_may_each_call_a_collective(rank, size):
     group = dist.new_group()
     if rank == 1:
         _send_tags(0, 1, group=group)
@@ -100,7 +101,8 @@ def the_callbacks_of_two_receives_may_each_call_a_collective(rank, size):
     assert [future.wait() for future in futures] == [None, None]
 
 
-def a_callback_that_waits_for_itself_times_out(rank, size):
+@on_each_rank(2)
+def test_a_callback_that_waits_for_itself_times_out(rank, size):
     group = dist.new_group()
     if rank == 1:
         _send_tags(0, group=group)
@@ -114,17 +116,6 @@ def a_callback_that_waits_for_itself_times_out(rank, size):
     dist.barrier()
     with pytest.raises(dist.DistTimeoutError, match="cannot complete"):
         future.wait()
-
-
-def test_callbacks_that_wait():
-    check_on_ranks(
-        2,
-        hundreds_of_callbacks_may_each_receive_more,
-        hundreds_of_callbacks_may_each_wait_for_the_next_receive,
-        a_callback_may_wait_for_an_earlier_one,
-        the_callbacks_of_two_receives_may_each_call_a_collective,
-        a_callback_that_waits_for_itself_times_out,
-    )
 
 
 @pytest.mark.parametrize("stuck", ["collective", "receive"])
@@ -170,5 +161,5 @@ def test_a_rank_exits_only_once_its_callbacks_have_returned(tmp_path):
         dist.barrier()
         inside.wait()
 
-    on_ranks(2, rank)
+    on_new_ranks(2, rank)
     assert (tmp_path / "returned").exists()

@@ -21,7 +21,7 @@ from tests.collectives.array_cases import (
     reduced,
     values,
 )
-from tests.jobs import TRANSPORTS, on_ranks, options_for
+from tests.jobs import TRANSPORTS, on_new_ranks, on_ranks, options_for
 from zmqdist import ReduceOp
 from zmqdist.transports.tuning import ZMQ_CHUNK
 
@@ -140,28 +140,39 @@ def special_floats():
         np.testing.assert_array_equal(array, reduced(op, [p.astype(dtype) for p in pieces]))
 
 
-def conform():
-    sizes_around_every_edge()
-    every_op_on_every_number()
-    moves_of_every_dtype()
-    empty_scalar_and_uneven_pieces()
-    views_as_inputs_and_outputs()
-    inputs_that_overlap_outputs()
-    special_floats()
-    return shm.vector_level(), dist.transport_stats()
+SCENARIOS = [
+    sizes_around_every_edge,
+    every_op_on_every_number,
+    moves_of_every_dtype,
+    empty_scalar_and_uneven_pieces,
+    views_as_inputs_and_outputs,
+    inputs_that_overlap_outputs,
+    special_floats,
+]
 
 
+def transports_used_by(scenario):
+    scenario()
+    return {name for name, counts in dist.transport_stats().items() if counts["bytes"]}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("size", [1, 2, 3, 5])
 @pytest.mark.parametrize("transport", SETTINGS)
-def test_collectives_equal_numpy(transport, size):
-    for _, stats in on_ranks(size, conform, transport=transport):
-        used = {name for name, counts in stats.items() if counts["bytes"]}
-        assert used == ({"zmq"} if transport == "zmq" else {"mailbox", "segment"})
+def test_collectives_equal_numpy(transport, size, scenario):
+    expected = {"zmq"} if transport == "zmq" else {"mailbox", "segment"}
+    for used in on_ranks(size, transports_used_by, scenario, transport=transport):
+        assert used == expected if scenario is sizes_around_every_edge else used <= expected
 
 
 def test_the_portable_loops_equal_numpy(monkeypatch):
+    def rank():
+        for scenario in SCENARIOS:
+            scenario()
+        return shm.vector_level()
+
     monkeypatch.setenv("ZMQDIST_PORTABLE", "1")
-    assert [level for level, _ in on_ranks(3, conform, transport="segment")] == ["portable"] * 3
+    assert on_new_ranks(3, rank, transport="segment") == ["portable"] * 3
 
 
 @pytest.mark.slow
@@ -247,4 +258,4 @@ def test_a_payload_just_over_two_gibibytes_arrives_whole(transport):
         dist.all_reduce(array)
         return arrived, holds_multiples(array, 2)
 
-    assert on_ranks(2, rank, transport=transport) == [(True, True)] * 2
+    assert on_new_ranks(2, rank, transport=transport) == [(True, True)] * 2

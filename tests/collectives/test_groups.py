@@ -14,11 +14,9 @@ import zmqdist as dist
 from tests.collectives.scenarios import (
     assert_receives,
     assert_same,
-    check_on_ranks,
     noise,
-    on_every_transport,
 )
-from tests.jobs import on_ranks
+from tests.jobs import TRANSPORTS, on_each_rank, on_new_ranks, on_ranks
 from tests.polling import eventually
 from zmqdist.api.groups import default_store
 
@@ -39,7 +37,8 @@ def assert_has_members(group, members):
     assert_same(gathered, np.stack([noise(9000, member) for member in members]))
 
 
-def groups_may_overlap_repeat_and_keep_their_order(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_groups_may_overlap_repeat_and_keep_their_order(rank, size):
     lists = [[0, 1, 2], [3, 1], [2], [1, 3], [], range(size)]
     groups = [dist.new_group(ranks) for ranks in lists]
     for group, ranks in zip(groups, lists, strict=True):
@@ -47,7 +46,8 @@ def groups_may_overlap_repeat_and_keep_their_order(rank, size):
     assert_has_members(dist.new_group([3, 0, 2], sort_ranks=False), [3, 0, 2])
 
 
-def subgroups_split_a_group_into_runs(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_subgroups_split_a_group_into_runs(rank, size):
     own, groups = dist.new_subgroups(2)
     assert own is groups[rank // 2]
     assert_has_members(groups[0], [0, 1])
@@ -55,7 +55,8 @@ def subgroups_split_a_group_into_runs(rank, size):
     assert_has_members(dist.new_subgroups(1, own)[0], [rank])
 
 
-def calls_do_nothing_on_a_non_member(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_calls_do_nothing_on_a_non_member(rank, size):
     group, array = dist.new_group([0]), np.arange(3)
     if rank == 0:
         return
@@ -79,7 +80,8 @@ def calls_do_nothing_on_a_non_member(rank, size):
     dist.destroy_process_group(group)
 
 
-def options_reach_a_subgroup(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_options_reach_a_subgroup(rank, size):
     options = dist.ProcessGroupGloo._Options()
     options._timeout, options._threads, options.shm_threshold = 21.0, 4, "1 MiB"
     group = dist.new_group(pg_options=options, backend="gloo")
@@ -96,12 +98,14 @@ def options_reach_a_subgroup(rank, size):
     assert dist.new_group()._member.communicator.detector.seconds == 30
 
 
-def the_default_store_is_common_to_all_ranks(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_the_default_store_is_common_to_all_ranks(rank, size):
     default_store().set(f"from {rank}", str(rank))
     assert default_store().get(f"from {size - 1 - rank}") == b"%d" % (size - 1 - rank)
 
 
-def wrong_arguments_are_refused(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_wrong_arguments_are_refused(rank, size):
     for error, call in [
         (ValueError, lambda: dist.new_group([0, 0])),
         (ValueError, lambda: dist.new_group([-1])),
@@ -121,7 +125,8 @@ def wrong_arguments_are_refused(rank, size):
             call()
 
 
-def destroying_finishes_work_and_then_refuses_calls(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_destroying_finishes_work_and_then_refuses_calls(rank, size):
     group, array = dist.new_group(), np.arange(50_000)
     reduced = dist.all_reduce(array, group=group, async_op=True)
     dist.destroy_process_group(group)
@@ -138,7 +143,8 @@ def destroying_finishes_work_and_then_refuses_calls(rank, size):
             call()
 
 
-def destroying_ends_a_receive_on_another_thread(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_destroying_ends_a_receive_on_another_thread(rank, size):
     group = dist.new_group([rank])
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(dist.recv, np.zeros(1), group=group)
@@ -146,22 +152,6 @@ def destroying_ends_a_receive_on_another_thread(rank, size):
         dist.destroy_process_group(group)
         with pytest.raises(dist.DistBackendError, match="has been destroyed"):
             waiting.result()
-
-
-@on_every_transport
-def test_subgroups(transport):
-    check_on_ranks(
-        4,
-        groups_may_overlap_repeat_and_keep_their_order,
-        subgroups_split_a_group_into_runs,
-        calls_do_nothing_on_a_non_member,
-        options_reach_a_subgroup,
-        the_default_store_is_common_to_all_ranks,
-        wrong_arguments_are_refused,
-        destroying_finishes_work_and_then_refuses_calls,
-        destroying_ends_a_receive_on_another_thread,
-        transport=transport,
-    )
 
 
 def test_calls_need_a_default_group():
@@ -213,7 +203,7 @@ def _fill_a_hundred_groups():
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_hundred_busy_groups_fit_in_64_megabytes(size):
-    assert max(on_ranks(size, _fill_a_hundred_groups)) < 64 * 10**6
+    assert max(on_new_ranks(size, _fill_a_hundred_groups)) < 64 * 10**6
 
 
 def _holdings():
@@ -223,7 +213,8 @@ def _holdings():
     return len(_descriptors()), len(os.listdir("/proc/self/task")), names, mappings
 
 
-def groups_leave_nothing_behind(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_groups_leave_nothing_behind(rank, size):
     def cycle():
         group = dist.new_group()
         dist.all_reduce(np.zeros(9000), group=group, async_op=True)
@@ -242,8 +233,3 @@ def groups_leave_nothing_behind(rank, size):
     for _ in range(20):
         cycle()
     eventually(lambda: all(now <= then for now, then in zip(_holdings(), before, strict=True)))
-
-
-@on_every_transport
-def test_making_and_destroying_groups_leaks_nothing(transport):
-    check_on_ranks(2, groups_leave_nothing_behind, transport=transport)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.collectives.scenarios import assert_same, check_on_ranks, noise, on_every_transport
+from tests.collectives.scenarios import assert_same, noise
+from tests.jobs import TRANSPORTS, on_each_rank
 
 KINDS = range(5)
 
@@ -23,7 +24,8 @@ def assert_equal(actual, expected):
     np.testing.assert_equal(actual, expected)
 
 
-def every_call_moves_objects_of_any_size(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_every_call_moves_objects_of_any_size(rank, size):
     for members in (range(size), [3, 1], [2]):
         group = dist.new_group(members, sort_ranks=False)
         if rank in members:
@@ -55,7 +57,8 @@ def _use_every_call(group, members, rank, kind):
         assert_equal(found, [values[-1], root])
 
 
-def results_are_private_and_writable(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_results_are_private_and_writable(rank, size):
     for length in (10, 100_000):
         for writable in (True, False):
             array = noise(length)
@@ -69,7 +72,8 @@ def results_are_private_and_writable(rank, size):
             assert_same(array, noise(length))
 
 
-def only_a_views_own_elements_are_sent(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_only_a_views_own_elements_are_sent(rank, size):
     def sent():
         return sum(row["bytes"] for row in dist.transport_stats().values())
 
@@ -79,7 +83,8 @@ def only_a_views_own_elements_are_sent(rank, size):
     assert 80_000 <= sent() - before < 82_000
 
 
-def an_object_that_cannot_be_pickled_raises_everywhere(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_an_object_that_cannot_be_pickled_raises_everywhere(rank, size):
     value = [noise(9000), threading.Lock() if rank == 2 else None]
     for call in (
         lambda: dist.all_gather_values(value),
@@ -101,7 +106,8 @@ class _FailsOnRankOne:
         return (lambda: 1 // (dist.get_rank() - 1)), ()
 
 
-def an_object_that_cannot_be_unpickled_troubles_only_that_rank(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_an_object_that_cannot_be_unpickled_troubles_only_that_rank(rank, size):
     value = [_FailsOnRankOne(), noise(9000)]
     if rank == 1:
         with pytest.raises(ZeroDivisionError):
@@ -110,7 +116,8 @@ def an_object_that_cannot_be_unpickled_troubles_only_that_rank(rank, size):
         assert dist.broadcast_value(value)[0] == 1 // (rank - 1)
 
 
-def calls_that_differ_are_refused(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_calls_that_differ_are_refused(rank, size):
     for call in (
         lambda: dist.broadcast_value(1, src=rank % 2),
         lambda: dist.broadcast_object_list([None] * (1 + rank % 2)),
@@ -134,27 +141,13 @@ def calls_that_differ_are_refused(rank, size):
             call()
 
 
-def pickles_around_the_size_of_a_mailbox_arrive(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_pickles_around_the_size_of_a_mailbox_arrive(rank, size):
     mailbox = dist.group.WORLD._member.communicator.sizes.mailbox
     for length in range(mailbox - 22, mailbox - 3):
         assert dist.broadcast_value(noise(length).tobytes()) == noise(length).tobytes()
 
 
-def closures_travel(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_closures_travel(rank, size):
     assert [f(10) for f in dist.all_gather_values(lambda x: x + rank)] == [10, 11, 12, 13]
-
-
-@on_every_transport
-def test_object_collectives(transport):
-    check_on_ranks(
-        4,
-        every_call_moves_objects_of_any_size,
-        results_are_private_and_writable,
-        only_a_views_own_elements_are_sent,
-        an_object_that_cannot_be_pickled_raises_everywhere,
-        an_object_that_cannot_be_unpickled_troubles_only_that_rank,
-        calls_that_differ_are_refused,
-        pickles_around_the_size_of_a_mailbox_arrive,
-        closures_travel,
-        transport=transport,
-    )

@@ -9,15 +9,15 @@ import zmqdist as dist
 from tests.collectives.scenarios import (
     assert_receives,
     assert_same,
-    check_on_ranks,
     noise,
-    on_every_transport,
 )
+from tests.jobs import TRANSPORTS, needs, on_each_rank
 from tests.polling import eventually
 from zmqdist.transports.tuning import ZMQ_CHUNK
 
 
-def sizes_around_every_edge_arrive_whole(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_sizes_around_every_edge_arrive_whole(rank, size):
     table = dist.group.WORLD._member.communicator.sizes
     edges = {
         64,
@@ -35,7 +35,8 @@ def sizes_around_every_edge_arrive_whole(rank, size):
             assert_receives(noise(length, index), 1 - rank)
 
 
-def tags_are_received_in_any_order_and_each_in_its_own(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_tags_are_received_in_any_order_and_each_in_its_own(rank, size):
     lengths = {0: 8, 5: 300_000, 2**62: 0, 7: 3000}
     messages = [(tag, turn, n) for turn in range(3) for tag, n in lengths.items()]
     if rank == 0:
@@ -46,7 +47,8 @@ def tags_are_received_in_any_order_and_each_in_its_own(rank, size):
             assert_receives(noise(length, turn), 0, tag)
 
 
-def another_size_or_dtype_is_refused_and_the_next_message_arrives(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_another_size_or_dtype_is_refused_and_the_next_message_arrives(rank, size):
     for count in (4, 50_000):
         for wrong in (np.arange(count + 1.0), np.arange(count), np.arange(count).view("M8[s]")):
             if rank == 0:
@@ -60,7 +62,8 @@ def another_size_or_dtype_is_refused_and_the_next_message_arrives(rank, size):
             assert_receives(noise(count), 0)
 
 
-def views_and_odd_dtypes_move_exactly(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_views_and_odd_dtypes_move_exactly(rank, size):
     for view in (np.transpose, np.flip, lambda a: a[::3, 1::2], lambda a: a[:0], lambda a: a[:1]):
         for rows in (4, 3000):
             source = np.arange(rows * 6).reshape(rows, 6)
@@ -77,7 +80,8 @@ def views_and_odd_dtypes_move_exactly(rank, size):
         dist.send(array, 1) if rank == 0 else assert_receives(array, 0)
 
 
-def an_array_may_be_overwritten_as_soon_as_send_returns(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_an_array_may_be_overwritten_as_soon_as_send_returns(rank, size):
     for length in (1000, 100_000, 10_000_000):
         array = noise(length)
         if rank == 0:
@@ -88,7 +92,8 @@ def an_array_may_be_overwritten_as_soon_as_send_returns(rank, size):
             assert_receives(array, 0)
 
 
-def both_ranks_may_send_first(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_both_ranks_may_send_first(rank, size):
     for lengths in ([8], [40] * 1500, [3_000_000]):
         for index, length in enumerate(lengths):
             dist.send(noise(length, rank, index), 1 - rank)
@@ -96,7 +101,8 @@ def both_ranks_may_send_first(rank, size):
             assert_receives(noise(length, 1 - rank, index), 1 - rank)
 
 
-def a_sender_gets_only_so_far_ahead(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_a_sender_gets_only_so_far_ahead(rank, size):
     array, side = noise(ZMQ_CHUNK // 4), dist.new_group()
     if rank == 0:
         works = [dist.isend(array, 1) for _ in range(20)]
@@ -106,7 +112,8 @@ def a_sender_gets_only_so_far_ahead(rank, size):
         works[index].wait() if rank == 0 else assert_receives(array, 0)
 
 
-def polling_alone_completes_both_ends(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_polling_alone_completes_both_ends(rank, size):
     for length in (8, 2_000_000):
         array = noise(length) if rank == 0 else np.zeros(length, np.uint8)
         time.sleep(0.02 * (1 - rank))
@@ -116,7 +123,8 @@ def polling_alone_completes_both_ends(rank, size):
         assert_same(array, noise(length))
 
 
-def a_receive_outlives_a_wait_that_timed_out(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_a_receive_outlives_a_wait_that_timed_out(rank, size):
     array = np.zeros(5, np.uint8)
     if rank == 1:
         work = dist.irecv(array, 0)
@@ -131,14 +139,16 @@ def a_receive_outlives_a_wait_that_timed_out(rank, size):
         assert_same(array, noise(5))
 
 
-def a_rank_may_isend_to_itself(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_a_rank_may_isend_to_itself(rank, size):
     for length in (3, 2_000_000):
         work = dist.isend(noise(length), rank)
         assert_receives(noise(length), rank)
         assert work.wait()
 
 
-def wrong_arguments_send_nothing(rank, size):
+@on_each_rank(2, TRANSPORTS)
+def test_wrong_arguments_send_nothing(rank, size):
     array, peer = np.zeros(3), 1 - rank
     good = dist.P2POp(dist.isend, array, peer)
     for error, call in [
@@ -162,26 +172,8 @@ def wrong_arguments_send_nothing(rank, size):
     assert_receives(noise(7, peer), peer)
 
 
-@on_every_transport
-def test_messages_between_two_ranks(transport):
-    check_on_ranks(
-        2,
-        sizes_around_every_edge_arrive_whole,
-        tags_are_received_in_any_order_and_each_in_its_own,
-        another_size_or_dtype_is_refused_and_the_next_message_arrives,
-        views_and_odd_dtypes_move_exactly,
-        an_array_may_be_overwritten_as_soon_as_send_returns,
-        both_ranks_may_send_first,
-        a_sender_gets_only_so_far_ahead,
-        polling_alone_completes_both_ends,
-        a_receive_outlives_a_wait_that_timed_out,
-        a_rank_may_isend_to_itself,
-        wrong_arguments_send_nothing,
-        transport=transport,
-    )
-
-
-def a_receive_from_anybody_names_the_sender(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_a_receive_from_anybody_names_the_sender(rank, size):
     for tag, length in enumerate((8, 200_000)):
         if rank:
             dist.send(noise(length, rank), 0, tag=tag)
@@ -195,7 +187,8 @@ def a_receive_from_anybody_names_the_sender(rank, size):
         assert_same(arrays, np.stack([noise(length, sender) for sender in senders]))
 
 
-def a_receive_from_anybody_takes_the_senders_in_turn(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_a_receive_from_anybody_takes_the_senders_in_turn(rank, size):
     array, group = np.zeros(1), dist.new_group()
     for _ in range(2 if rank else 0):
         dist.send(array, 0, group)
@@ -205,7 +198,8 @@ def a_receive_from_anybody_takes_the_senders_in_turn(rank, size):
         assert sorted(senders[:3]) == sorted(senders[3:]) == [1, 2, 3]
 
 
-def a_batch_passes_arrays_round_a_ring(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_a_batch_passes_arrays_round_a_ring(rank, size):
     left, right = (rank - 1) % size, (rank + 1) % size
     for length in (1, 1_500_000):
         array = np.zeros(length, np.uint8)
@@ -217,7 +211,8 @@ def a_batch_passes_arrays_round_a_ring(rank, size):
         assert_same(array, noise(length, left))
 
 
-def a_subgroup_has_its_own_messages_and_ranks(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_a_subgroup_has_its_own_messages_and_ranks(rank, size):
     group = dist.new_group([1, 3])
     if rank == 3:
         dist.send(noise(4, 0), 1)
@@ -231,7 +226,8 @@ def a_subgroup_has_its_own_messages_and_ranks(rank, size):
         assert_receives(noise(4, 0), 3)
 
 
-def random_traffic_arrives_where_it_should(rank, size):
+@on_each_rank(4, TRANSPORTS)
+def test_random_traffic_arrives_where_it_should(rank, size):
     for seed in range(6):
         plan = np.random.default_rng(seed)
         messages = [
@@ -261,20 +257,9 @@ def random_traffic_arrives_where_it_should(rank, size):
         dist.barrier()
 
 
-@on_every_transport
-def test_messages_among_four_ranks(transport):
-    check_on_ranks(
-        4,
-        a_receive_from_anybody_names_the_sender,
-        a_receive_from_anybody_takes_the_senders_in_turn,
-        a_batch_passes_arrays_round_a_ring,
-        a_subgroup_has_its_own_messages_and_ranks,
-        random_traffic_arrives_where_it_should,
-        transport=transport,
-    )
-
-
-def tensors_move_in_place(rank, size):
+@needs("torch", "ml_dtypes")
+@on_each_rank(2)
+def test_tensors_move_in_place(rank, size):
     import ml_dtypes
     import torch
 
@@ -288,9 +273,3 @@ def tensors_move_in_place(rank, size):
     assert torch.equal(target, source)
     with pytest.raises(dist.MismatchError, match="3 elements of another dtype"):
         dist.recv(np.zeros(3, np.uint8), 0)
-
-
-def test_tensors_and_dtypes_that_numpy_lacks():
-    pytest.importorskip("torch")
-    pytest.importorskip("ml_dtypes")
-    check_on_ranks(2, tensors_move_in_place)

@@ -9,12 +9,11 @@ import pytest
 import zmqdist as dist
 from tests.collectives.scenarios import (
     assert_receives,
-    check_on_ranks,
     interrupt,
     noise,
     on_every_transport,
 )
-from tests.jobs import on_ranks
+from tests.jobs import TRANSPORTS, on_each_rank, on_new_ranks
 from tests.polling import eventually
 
 INTAKE = 16 * 2**20  # what a waiting rank takes in from a blocked sender that it does not wait for
@@ -39,7 +38,7 @@ def _send_and_exit():
 
 @on_every_transport
 def test_what_a_rank_sent_before_it_left_still_arrives(transport):
-    assert on_ranks(3, _send_and_exit, transport=transport) == [None] * 3
+    assert on_new_ranks(3, _send_and_exit, transport=transport) == [None] * 3
 
 
 def _leave_a_payload_in_zeromq():
@@ -54,10 +53,11 @@ def _leave_a_payload_in_zeromq():
 
 
 def test_a_payload_that_zeromq_delivers_after_its_sender_has_left_is_awaited():
-    assert on_ranks(2, _leave_a_payload_in_zeromq, transport="zmq") == [None, None]
+    assert on_new_ranks(2, _leave_a_payload_in_zeromq, transport="zmq") == [None, None]
 
 
-def an_interrupted_receive_takes_no_message(rank, size):
+@on_each_rank(2)
+def test_an_interrupted_receive_takes_no_message(rank, size):
     array = np.zeros(9, np.uint8)
     if rank == 1:
         interrupt(dist.recv, array, 0)
@@ -66,7 +66,8 @@ def an_interrupted_receive_takes_no_message(rank, size):
     assert not array.any()
 
 
-def calls_interrupted_half_way_let_go_of_their_arrays(rank, size):
+@on_each_rank(2)
+def test_calls_interrupted_half_way_let_go_of_their_arrays(rank, size):
     side, array = dist.new_group(), noise(5_000_000)
     if rank == 0:
         # With no background thread, the rest moves only once this rank waits on the group again.
@@ -84,15 +85,8 @@ def calls_interrupted_half_way_let_go_of_their_arrays(rank, size):
         assert not array.any()
 
 
-def test_an_interrupted_call_leaves_the_group_usable():
-    check_on_ranks(
-        2,
-        an_interrupted_receive_takes_no_message,
-        calls_interrupted_half_way_let_go_of_their_arrays,
-    )
-
-
-def blocked_sends_reach_ranks_that_wait_for_something_else(rank, size):
+@on_each_rank(4, TRANSPORTS, timeout=10)
+def test_blocked_sends_reach_ranks_that_wait_for_something_else(rank, size):
     """Each odd rank sends to a rank that is waiting for the other odd rank."""
     large, small = noise(3_000_000), noise(8)
     for late in range(size):  # whichever rank closes the cycle
@@ -106,7 +100,8 @@ def blocked_sends_reach_ranks_that_wait_for_something_else(rank, size):
         dist.barrier()
 
 
-def a_blocked_send_reaches_a_rank_that_waits_in_a_collective(rank, size):
+@on_each_rank(4, TRANSPORTS, timeout=10)
+def test_a_blocked_send_reaches_a_rank_that_waits_in_a_collective(rank, size):
     array = noise(3_000_000)
     if rank == 0:
         dist.send(array, 1)
@@ -115,18 +110,8 @@ def a_blocked_send_reaches_a_rank_that_waits_in_a_collective(rank, size):
         assert_receives(array, 0)
 
 
-@on_every_transport
-def test_a_waiting_rank_takes_in_what_blocks_a_sender(transport):
-    check_on_ranks(
-        4,
-        blocked_sends_reach_ranks_that_wait_for_something_else,
-        a_blocked_send_reaches_a_rank_that_waits_in_a_collective,
-        transport=transport,
-        timeout=10,
-    )
-
-
-def a_stuck_sender_holds_back_the_rank_that_feeds_it(rank, size):
+@on_each_rank(3)
+def test_a_stuck_sender_holds_back_the_rank_that_feeds_it(rank, size):
     array = noise(INTAKE // 4)
     if rank == 0:
         for _ in range(25):
@@ -142,7 +127,8 @@ def a_stuck_sender_holds_back_the_rank_that_feeds_it(rank, size):
         assert_receives(array, 1)
 
 
-def a_timeout_ignores_other_traffic_and_yields_to_an_explicit_one(rank, size):
+@on_each_rank(3)
+def test_a_timeout_ignores_other_traffic_and_yields_to_an_explicit_one(rank, size):
     groups = [dist.new_group(timeout=30) for _ in range(3)]
     array = np.zeros(1)
     for group in groups:
@@ -163,11 +149,3 @@ def a_timeout_ignores_other_traffic_and_yields_to_an_explicit_one(rank, size):
             for _ in range(100_000):
                 dist.isend(array, 0, groups[1], tag=1).wait(30)
                 time.sleep(0.001)
-
-
-def test_waiting_is_bounded_in_memory_and_in_time():
-    check_on_ranks(
-        3,
-        a_stuck_sender_holds_back_the_rank_that_feeds_it,
-        a_timeout_ignores_other_traffic_and_yields_to_an_explicit_one,
-    )

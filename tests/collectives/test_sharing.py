@@ -8,8 +8,9 @@ import pytest
 
 import shm
 import zmqdist as dist
-from tests.collectives.scenarios import assert_same, check_on_ranks, noise, on_every_transport
+from tests.collectives.scenarios import assert_same, noise
 from tests.examples.running import run_example
+from tests.jobs import TRANSPORTS, needs, on_each_rank
 
 
 def _mappings():
@@ -31,7 +32,8 @@ def _is_held(inode):
     return inode in opened + [other for _, other, _ in _mappings()]
 
 
-def any_array_is_shared_read_only(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_any_array_is_shared_read_only(rank, size):
     grid = np.arange(60_000).reshape(200, 300)
     records = np.arange(9).astype("i1,f8")
     for source in (grid, grid.T, grid[::-3, 1::2], grid[:0], np.array(2.5), records):
@@ -44,13 +46,15 @@ def any_array_is_shared_read_only(rank, size):
             shared.flags.writeable = True
 
 
-def all_ranks_map_one_nameless_file(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_all_ranks_map_one_nameless_file(rank, size):
     shared = dist.share(noise(100_000))
     files = dist.all_gather_values(_file_behind(shared))
     assert files == [files[0]] * size and "(deleted)" in files[0][1]
 
 
-def writes_are_seen_by_every_rank(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_writes_are_seen_by_every_rank(rank, size):
     shared = dist.shared_empty((size, 5000), np.uint8)
     assert not shared[rank].any()
     shared[rank] = noise(5000, rank)
@@ -60,7 +64,8 @@ def writes_are_seen_by_every_rank(rank, size):
     assert_same(dist.shared_empty((), float), np.zeros(()))
 
 
-def the_memory_lasts_exactly_as_long_as_some_view(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_the_memory_lasts_exactly_as_long_as_some_view(rank, size):
     group = dist.new_group([1, 2])
     if rank == 0:
         return
@@ -75,7 +80,8 @@ def the_memory_lasts_exactly_as_long_as_some_view(rank, size):
     assert not _is_held(inode)
 
 
-def a_failure_is_raised_on_every_rank(rank, size):
+@on_each_rank(3, TRANSPORTS)
+def test_a_failure_is_raised_on_every_rank(rank, size):
     before = len(_mappings())
     if shm.free_bytes() < 2**50:
         sizes = r"needs .*1,125,899,906,842,624 bytes.* has .* free"
@@ -95,31 +101,14 @@ def a_failure_is_raised_on_every_rank(rank, size):
     assert len(_mappings()) <= before
 
 
-@on_every_transport
-def test_shared_arrays(transport):
-    check_on_ranks(
-        3,
-        any_array_is_shared_read_only,
-        all_ranks_map_one_nameless_file,
-        writes_are_seen_by_every_rank,
-        the_memory_lasts_exactly_as_long_as_some_view,
-        a_failure_is_raised_on_every_rank,
-        transport=transport,
-    )
-
-
-def tensors_and_their_dtypes_are_accepted(rank, size):
+@needs("torch", "ml_dtypes")
+@on_each_rank(1)
+def test_tensors_and_their_dtypes_are_accepted(rank, size):
     import torch
 
     shared = dist.share(torch.arange(6.0).bfloat16().requires_grad_())
     assert_same(shared.astype("f4"), np.arange(6, dtype="f4"))
     assert dist.shared_empty(torch.Size([2, 3]), torch.int16).dtype == np.int16
-
-
-def test_a_tensor_can_be_shared():
-    pytest.importorskip("torch")
-    pytest.importorskip("ml_dtypes")
-    check_on_ranks(1, tensors_and_their_dtypes_are_accepted)
 
 
 def test_the_example_runs():

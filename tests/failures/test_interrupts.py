@@ -104,7 +104,7 @@ def test_nothing_of_an_interrupted_rpc_reaches_a_later_one():
                 with_handler(call, interrupt, at)
                 assert (rpc_calls(at + 1)[name]() == at + 1).all(), (name, at)
 
-    on_workers(2, check, seconds=30 * MOMENTS)
+    on_workers(2, check)
 
 
 def test_an_rpc_from_a_signal_handler_is_right_or_refused():
@@ -127,7 +127,7 @@ def test_an_rpc_from_a_signal_handler_is_right_or_refused():
             assert all(results)
             assert all("has interrupted" in refusal for refusal in refusals), refusals
 
-    on_workers(2, check, seconds=30 * MOMENTS)
+    on_workers(2, check)
 
 
 @pytest.fixture(params=["hash", "file", "tcp"])

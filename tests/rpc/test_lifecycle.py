@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.jobs import on_ranks
+from tests.jobs import on_new_ranks
 from tests.polling import eventually
 from tests.rpc.workers import current_agent, on_workers
 from zmqdist import rpc
@@ -105,7 +105,7 @@ def test_shutdown_names_who_has_not_come_and_a_hasty_one_fails_the_calls_to_it()
             rpc.shutdown()
         dist.barrier()
 
-    on_ranks(2, worker)
+    on_new_ranks(2, worker)
 
 
 def run_script(tmp_path, text, ranks, *options):
@@ -234,4 +234,4 @@ def test_large_arrays_go_in_frames_when_shared_memory_is_short():
         assert answer.flags.writeable and current_agent().outstanding()["loans"] == 0
         rpc.shutdown()
 
-    on_ranks(2, worker)
+    on_new_ranks(2, worker)

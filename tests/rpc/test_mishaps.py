@@ -178,7 +178,7 @@ def test_a_call_that_gets_no_socket_leaves_nothing_for_shutdown_to_wait_for():
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         assert not leftovers([0, 1])
 
-    on_workers(2, check, seconds=30)
+    on_workers(2, check)
 
 
 went_on = threading.Event()

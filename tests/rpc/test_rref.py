@@ -105,6 +105,7 @@ def fetch_through(route, count):
 @pytest.mark.parametrize("seed", range(3))
 def test_references_survive_any_order_of_arrival_and_are_then_freed(seed):
     def check():
+        shelved().clear()
         chance = random.Random(seed)
         for worker in range(4):
             rpc.rpc_sync(worker, delay_requests, (10 * seed + worker,))

@@ -9,6 +9,7 @@ import time
 import warnings
 
 import zmqdist as dist
+from tests.jobs import RANK_POOL
 from zmqdist import rpc
 from zmqdist.rpc.agent import agent as agent_module
 
@@ -17,8 +18,8 @@ def current_agent():
     return agent_module.current_agent.value
 
 
-def on_workers(size, function, *args, threads=16, seconds=100):
-    return dist.launch(_worker, size, (function, args, threads), timeout=seconds)[0]
+def on_workers(size, function, *args, threads=16):
+    return RANK_POOL.run(size, _worker, function, args, threads)[0]
 
 
 def on_mortal_workers(size, function, *args):

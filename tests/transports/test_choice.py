@@ -6,7 +6,7 @@ import pytest
 import shm
 import zmqdist as dist
 from tests.collectives.array_cases import OPERATIONS, Case
-from tests.jobs import on_ranks
+from tests.jobs import on_new_ranks
 from zmqdist.process_group.options import Options
 from zmqdist.transports import tuning
 
@@ -42,7 +42,7 @@ def test_by_default_small_payloads_take_the_mailbox_and_large_ones_the_segment()
             counted(lambda: dist.all_gather_single(np.zeros(30_000), np.zeros(10_000))),
         ]
 
-    assert on_ranks(3, rank) == [[("mailbox", 0), ("mailbox", 800), ("segment", 80_000)]] * 3
+    assert on_new_ranks(3, rank) == [[("mailbox", 0), ("mailbox", 800), ("segment", 80_000)]] * 3
 
 
 @pytest.mark.parametrize(("setting", "above"), [("64KiB", "segment"), (" 0.5 k ", "mailbox")])
@@ -55,7 +55,7 @@ def test_the_threshold_sends_smaller_payloads_through_zeromq(setting, above, mon
         return transport_of("all_gather", threshold // 8, uneven=True)  # the largest piece decides
 
     monkeypatch.setenv("ZMQDIST_SHM_THRESHOLD", setting)
-    assert on_ranks(3, rank) == [above] * 3
+    assert on_new_ranks(3, rank) == [above] * 3
 
 
 def test_the_argument_wins_over_the_environment(monkeypatch):

@@ -6,7 +6,7 @@ import resource
 import numpy as np
 
 import zmqdist as dist
-from tests.jobs import on_ranks
+from tests.jobs import on_new_ranks
 
 MIB = 2**20
 
@@ -48,4 +48,4 @@ def test_zeromq_holds_only_a_few_chunks_of_a_large_message():
         dist.all_reduce(array)
         return int(array[-1]), peak() - before < 32 * MIB
 
-    assert on_ranks(2, rank, transport="zmq") == [(2 * (16 * MIB - 1), True)] * 2
+    assert on_new_ranks(2, rank, transport="zmq") == [(2 * (16 * MIB - 1), True)] * 2
