@@ -47,6 +47,10 @@ def pieces(request: Request, /) -> tuple[list[NDArray[uint8]], list[NDArray[uint
 class Request:
     """A collective, a send or a receive that an engine has been asked for."""
 
+    @property
+    def _hooks(self) -> Any:
+        """Those of its engine."""
+
     def wait(self, timeout: Any = None) -> bool: ...
     def is_completed(self) -> bool: ...
     def exception(self) -> BaseException | None: ...
@@ -224,16 +228,25 @@ class Engine(Generic[_W]):
         If any rank has `more`, all go on to run `then(strings)` as a task, and return its result.
         """
 
+    def all_gather_plain(
+        self, operation: str, value: object, root: _Rank, then: Callable[[list[bytes]], Any], /
+    ) -> Any:
+        """`all_gather_bytes` of a plain value. With a `root`, only that group rank sends one.
+
+        Returns None, having done nothing, if this rank's value is not plain or is too long. Returns
+        a tuple of the senders' values if all are plain, and otherwise as `all_gather_bytes`.
+        """
+
     def swap(self, string: bytes, /) -> list[bytes]:
         """The same without any check, for hooks to use inside a collective."""
 
     # Messages
     def send(self, array: Any, dst: _Rank, group_dst: _Rank, tag: int, /) -> None: ...
-    def recv(self, array: Any, src: _Rank, group_src: _Rank, tag: int, /) -> int:
+    def recv(self, array: Any, src: _Rank, group_src: _Rank, tag: int | None, /) -> int:
         """Returns the sender's global rank."""
 
     def isend(self, array: Any, dst: _Rank, group_dst: _Rank, tag: int, /) -> _W: ...
-    def irecv(self, array: Any, src: _Rank, group_src: _Rank, tag: int, /) -> _W: ...
+    def irecv(self, array: Any, src: _Rank, group_src: _Rank, tag: int | None, /) -> _W: ...
     def prepare(self, sends: bool, array: Any, peer: _Rank, group_peer: _Rank, tag: int, /) -> _W:
         """Check an `isend` or an `irecv`, and leave starting it to `start`."""
 
@@ -241,8 +254,16 @@ class Engine(Generic[_W]):
     def send_bytes(self, data: Any, group_dst: int, tag: int, /) -> None:
         """Unlike `send`, this takes negative tags."""
 
-    def recv_bytes(self, group_src: _Rank, tag: int, /) -> tuple[int, NDArray[uint8]]:
+    def recv_bytes(self, group_src: _Rank, tag: int | None, /) -> tuple[int, NDArray[uint8]]:
         """The sender's group rank, and a message of any length."""
+
+    def probe(
+        self, group_src: _Rank, tag: int | None, seconds: float | None, /
+    ) -> tuple[int, int] | None:
+        """The group rank and tag of a message that a receive would get, or None if time ran out."""
+
+    def await_any(self, requests: tuple[Request, ...], seconds: float | None, /) -> bool:
+        """Wait until one of this engine's requests is done. Returns whether that was in time."""
 
     def deliver(self, request: Request, payload: Any = ..., /) -> None: ...
     def inject(self, source: int, tag: int, dtype: int, item_size: int, payload: Any, /) -> None:
@@ -259,7 +280,10 @@ class Engine(Generic[_W]):
         """Be the background thread, until the engine has ended or has been idle for a while."""
 
     def end(self) -> None:
-        """Abort every request, refuse later ones, and tell the other ranks."""
+        """Abort every request, refuse later ones, and tell the other ranks.
+
+        A blocking receive or a probe still finds the messages that have been sent by then.
+        """
 
     def close(self) -> bool:
         """End, and let go of the memory. False if that must wait for a call to return."""

@@ -16,6 +16,8 @@ ELEMENTS = (
 
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 """numpy has no bfloat16, so torch's is viewed as this. It counts as the same as ml_dtypes'."""
+PICKLED = 255
+"""The `code` of a message that holds an object; see csrc/python/messages.c."""
 
 
 class Description(NamedTuple):

@@ -5,6 +5,9 @@ from typing import Any
 
 from shm import _core
 
+ANY_TAG = -(2**63)
+"""The `tag` of a receive that takes any, until it has been matched."""
+
 
 @dataclass(slots=True)
 class _Details:

@@ -26,18 +26,29 @@ _NAMES_BY_MODULE = {
     "api.groups": (
         "GroupMember destroy_process_group get_backend get_global_rank get_group_rank "
         "get_process_group_ranks get_rank get_world_size group init_process_group "
-        "is_available is_initialized new_group new_subgroups transport_stats"
+        "is_available is_initialized transport_stats"
+    ),
+    "api.subgroups": "new_group new_subgroups new_subgroups_by_enumeration split_group",
+    "api.backends": (
+        "Backend get_node_local_rank is_backend_available is_gloo_available is_mpi_available "
+        "is_nccl_available is_torchelastic_launched is_ucc_available is_xccl_available"
     ),
     "api.collectives": (
         "all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all "
         "all_to_all_single barrier broadcast gather monitored_barrier reduce reduce_scatter "
         "reduce_scatter_single reduce_scatter_tensor scatter"
     ),
-    "api.p2p": "P2POp batch_isend_irecv irecv isend recv send",
-    "api.objects": (
-        "all_gather_object all_gather_values broadcast_object_list broadcast_value "
-        "gather_object recv_object_list scatter_object_list send_object_list"
+    "api.p2p": "P2POp batch_isend_irecv irecv isend probe recv send",
+    "api.waiting": "wait_all wait_any",
+    "api.values": (
+        "all_gather_values all_reduce_value broadcast_value gather_values recv_value "
+        "scatter_values send_value"
     ),
+    "api.objects": (
+        "all_gather_object broadcast_object_list gather_object recv_object_list "
+        "scatter_object_list send_object_list"
+    ),
+    "api.debugging": "breakpoint",
     "api.shared_arrays": "share shared_empty",
     "launcher.functions": "launch spawn start",
     "launcher.ranks": "Ranks",
@@ -48,7 +59,7 @@ _NAMES_BY_MODULE = {
 _SUBMODULES = ("autograd", "collective_utils", "elastic", "optim", "rpc", "testing")
 
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
-__all__ = sorted(_HOMES)
+__all__ = sorted(_HOMES.keys() - {"breakpoint"})  # a star import must not hide the built-in
 _shadowing.check()
 
 
@@ -62,4 +73,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES, "__version__"]
+    return [*_HOMES, *_SUBMODULES, "__version__"]

@@ -123,7 +123,9 @@ def _share(
     stage = "" if outcome.stage is None else f" in stage {outcome.stage!r}"
     try:
         outcomes = (
-            [outcome] if member is None else object_exchange.all_gather(member, operation, outcome)
+            [outcome]
+            if member is None
+            else [*object_exchange.all_gather(member, operation, outcome)]
         )
     except (RanksError, MismatchError):
         raise

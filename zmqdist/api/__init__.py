@@ -1,8 +1,13 @@
 """The public functions on process groups. Each finds its group's engine and hands the call to it.
 
-groups.py         the default group; making, finding and destroying groups
+groups.py         the default group; forming it, destroying groups, and asking about them
+subgroups.py      forming groups of some of the ranks
 collectives.py    collectives on arrays
-p2p.py            sends and receives of arrays
-objects.py        both of those on Python objects
+p2p.py            sends and receives of arrays, and `probe`
+waiting.py        waiting for several asynchronous calls
+values.py         collectives and messages on Python objects, which return their results
+objects.py        torch's forms of those, which fill lists
 shared_arrays.py  arrays that all ranks map
+backends.py       what programs written for torch ask about backends and launchers
+debugging.py      `breakpoint`
 """

@@ -1,24 +1,21 @@
-"""The default group, and the functions that make, find and destroy groups."""
+"""The default group, and the functions that form it, destroy groups, and ask about them."""
 
 from __future__ import annotations
 
-import operator
 import warnings
-from collections.abc import Callable, Iterable
-from itertools import islice
+from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
 from shm._core import Engine
+from zmqdist.api.backends import check_backend
 from zmqdist.base.units import Timeout
 from zmqdist.process_group.group import ProcessGroup, member_of, public_group
 from zmqdist.process_group.member import Member
 from zmqdist.process_group.options import Options, resolve_options
 from zmqdist.process_group.work import Work
-from zmqdist.rendezvous.init_method import RendezvousParams, resolve_init_method
+from zmqdist.rendezvous.init_method import resolve_init_method
 from zmqdist.store.base import Store
 from zmqdist.transports.tuning import TRANSPORTS
-
-_BACKENDS = ("zmqdist", "gloo")
 
 
 class _NoEngine:
@@ -96,14 +93,19 @@ def find(group: Group) -> Member | None:
 
 def find_for(operation: str, group: Group, stacklevel: int = 3) -> Member | None:
     """As `find`, but warn as torch does if the call will do nothing on this rank."""
-    found = default.member if group is None and default.member else find(group)
+    if group is None and default.member:
+        return default.member
+    is_number = type(group) is int and group != GroupMember.NON_GROUP_MEMBER
+    if is_number and operation.removeprefix("i").removesuffix("_value") in ("send", "recv"):
+        raise TypeError(f"{operation}: group must be a ProcessGroup; did you mean tag={group}?")
+    found = find(group)
     if found is None:
         problem = f"{operation} does nothing on a rank that is not in the group"
         warnings.warn(problem, stacklevel=stacklevel)
     return found
 
 
-def _member(group: Group) -> Member:
+def require_member(group: Group) -> Member:
     found = find(group)
     if found is None:
         raise ValueError("this rank is not in that group")
@@ -112,24 +114,13 @@ def _member(group: Group) -> Member:
 
 def default_store() -> Store:
     """The store of the default group's rendezvous, which RPC uses for its own."""
-    return _member(None).job.store
+    return require_member(None).job.store
 
 
 def _not_initialized() -> NoReturn:
     raise ValueError(
         "the default process group has not been initialized; call init_process_group()"
     )
-
-
-def _backend(name: str | None, otherwise: str) -> str:
-    if name is None:
-        return otherwise
-    backend = str(name).strip().lower().removeprefix("cpu:")
-    if backend not in _BACKENDS:
-        raise ValueError(
-            f"backend must be 'zmqdist', 'gloo' or None, not {name!r}; zmqdist is CPU only"
-        )
-    return backend
 
 
 def init_process_group(
@@ -141,6 +132,7 @@ def init_process_group(
     store: Any = None,
     group_name: str = "",
     pg_options: Options | None = None,
+    device_id: object = None,
     *,
     shm_threshold: int | str | None = None,
 ) -> None:
@@ -160,6 +152,7 @@ def init_process_group(
         store: A store that all ranks share, in place of `init_method`.
         group_name: The group's name in errors.
         pg_options: A `ProcessGroup.Options`.
+        device_id: None or the CPU; accepted for programs written for torch.
         shm_threshold: A size such as 65536 or "64 KiB". Smaller payloads go through ZeroMQ instead
             of shared memory.
 
@@ -177,7 +170,9 @@ def init_process_group(
     """
     if default.group:
         raise ValueError("the default process group is already initialized; destroy it first")
-    backend = _backend(backend, "zmqdist")
+    if device_id is not None and str(device_id).strip().lower().partition(":")[0] != "cpu":
+        raise ValueError(f"device_id is {device_id!r}, but zmqdist is CPU only")
+    backend = check_backend(backend, "zmqdist")
     options = resolve_options(pg_options, timeout, shm_threshold)
     params = resolve_init_method(init_method, store, rank, world_size, options.seconds)
     members, topic = tuple(range(params.size)), f"init_process_group/{group_name}"
@@ -217,106 +212,6 @@ def destroy_process_group(group: Group = None) -> None:
         each.destroy()
     if owns_store:
         found.job.store._release()
-
-
-def new_group(
-    ranks: Iterable[int] | None = None,
-    timeout: Timeout | None = None,
-    backend: str | None = None,
-    pg_options: Options | None = None,
-    use_local_synchronization: bool = False,
-    group_desc: str | None = None,
-    device_id: object = None,
-    sort_ranks: bool = True,
-) -> Any:
-    """Form a group of some of the ranks, to pass to the collectives as `group=`.
-
-    The members must all call this, and wait for each other. The other ranks may call it too, and do
-    not wait.
-
-    Args:
-        ranks: The members' global ranks; all ranks if None.
-        timeout: Seconds or a `timedelta`; the default group's timeout if None.
-        backend: None, "zmqdist" or "gloo". All three mean the same.
-        pg_options: A `ProcessGroup.Options`; the default group's settings if None.
-        use_local_synchronization: Ignored, since only the members ever wait.
-        group_desc: The group's name in errors.
-        device_id: Ignored; accepted for programs written for torch.
-        sort_ranks: If false, the members are numbered in the order given.
-
-    Returns:
-        A `ProcessGroup` on the members, and `GroupMember.NON_GROUP_MEMBER` on the others.
-
-    Raises:
-        ValueError: A rank is repeated, or does not exist.
-        PeerFailedError: A rank of the group has died or left.
-        DistTimeoutError: A rank did not make the call in time.
-
-    Example:
-        >>> alone = dist.new_group([dist.get_rank()])
-        >>> dist.get_world_size(alone)
-        1
-    """
-    del use_local_synchronization, device_id  # always local, always the CPU
-    world = _member(None)
-    listed = world.global_ranks if ranks is None else ranks
-    members = tuple(map(operator.index, islice(listed, world.size + 1)))  # more cannot be right
-    members = tuple(sorted(members)) if sort_ranks else members
-    if len(set(members)) != len(members) or not set(members) <= set(world.global_ranks):
-        raise ValueError(f"ranks must be distinct and below {world.size}, not {list(members)}")
-    backend = _backend(backend, world.backend)
-    inherited = (
-        world.options.threshold if getattr(pg_options, "shm_threshold", None) is None else None
-    )
-    options = resolve_options(pg_options or world.options, timeout, inherited)
-    default.groups_made += 1
-    if world.rank not in members:
-        return GroupMember.NON_GROUP_MEMBER
-
-    world.communicator.raise_if_forked()
-    job = world.job
-    params = RendezvousParams(job.store, members.index(world.rank), len(members))
-    topic = f"new_group/{job.token}/{','.join(map(str, members))}"
-    name = group_desc or str(default.groups_made)
-    subgroup = Member(params, members, options, name=name, topic=topic, job=job, backend=backend)
-    default.subgroups.append(subgroup)
-    return public_group(subgroup)
-
-
-def new_subgroups(
-    group_size: int | None = None,
-    group: Group = None,
-    timeout: Timeout | None = None,
-    backend: str | None = None,
-    pg_options: Options | None = None,
-    group_desc: str | None = None,
-) -> tuple[Any, list[Any]]:
-    """Split a group into subgroups of consecutive ranks. Every rank of it calls this.
-
-    Args:
-        group_size: The number of ranks in each subgroup. It must divide the group's size.
-        group: The group to split; the default group if None.
-        timeout: Seconds or a `timedelta`; the default group's timeout if None.
-        backend: None, "zmqdist" or "gloo". All three mean the same.
-        pg_options: A `ProcessGroup.Options`; the default group's settings if None.
-        group_desc: The group's name in errors.
-
-    Returns:
-        This rank's subgroup, and the list of what `new_group` returned for each subgroup.
-
-    Raises:
-        ValueError: `group_size` is missing, or does not divide the group's size.
-    """
-    members = _member(group).global_ranks
-    if group_size is None or group_size < 1 or len(members) % group_size:
-        raise ValueError(f"group_size must divide the {len(members)} ranks, but is {group_size}")
-    subgroups = [
-        new_group(
-            members[start : start + group_size], timeout, backend, pg_options, False, group_desc
-        )
-        for start in range(0, len(members), group_size)
-    ]
-    return next(each for each in subgroups if isinstance(each, ProcessGroup)), subgroups
 
 
 def is_available() -> bool:
@@ -377,7 +272,7 @@ def get_backend(group: Group = None) -> str:
     Raises:
         ValueError: This rank is not in the group, or there is no default group.
     """
-    return _member(group).backend
+    return require_member(group).backend
 
 
 def get_group_rank(group: Group, global_rank: int) -> int:
@@ -393,7 +288,7 @@ def get_group_rank(group: Group, global_rank: int) -> int:
     Raises:
         ValueError: That rank, or this one, is not in the group.
     """
-    members = _member(group).global_ranks
+    members = require_member(group).global_ranks
     if global_rank not in members:
         raise ValueError(
             f"global rank {global_rank} is not in the group, which has {list(members)}"
@@ -414,7 +309,7 @@ def get_global_rank(group: Group, group_rank: int) -> int:
     Raises:
         ValueError: The group has no such rank, or this rank is not in it.
     """
-    members = _member(group).global_ranks
+    members = require_member(group).global_ranks
     if not 0 <= group_rank < len(members):
         raise ValueError(f"there is no group rank {group_rank} in a group of {len(members)}")
     return members[group_rank]
@@ -432,7 +327,7 @@ def get_process_group_ranks(group: Group = None) -> list[int]:
     Raises:
         ValueError: This rank is not in the group, or there is no default group.
     """
-    return list(_member(group).global_ranks)
+    return list(require_member(group).global_ranks)
 
 
 def transport_stats(group: Group = None) -> dict[str, dict[str, int]]:
@@ -456,5 +351,5 @@ def transport_stats(group: Group = None) -> dict[str, dict[str, int]]:
         >>> dist.transport_stats(group)["mailbox"]
         {'calls': 1, 'bytes': 32}
     """
-    carried = zip(TRANSPORTS, _member(group).communicator.carried(), strict=True)
+    carried = zip(TRANSPORTS, require_member(group).communicator.carried(), strict=True)
     return {transport: {"calls": calls, "bytes": size} for transport, (calls, size) in carried}

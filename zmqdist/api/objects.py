@@ -1,68 +1,15 @@
-"""Collectives on Python objects. They use pickle, so the ranks must trust each other.
-
-Arrays and tensors inside an object travel apart from its pickle, and only their own elements do.
-If one rank's object cannot be pickled, every rank raises `DistBackendError`.
-"""
+"""torch's calls on Python objects, which fill lists. Those in values.py return their results."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from zmqdist.api.groups import Group, find_for
+from zmqdist.api.values import find_root
 from zmqdist.errors import DistBackendError, MismatchError
 from zmqdist.process_group import checks, object_messages
-from zmqdist.process_group.member import Member
 from zmqdist.process_group.object_exchange import NOTHING, all_gather, all_to_all, broadcast
 from zmqdist.serialization.pickling import pack
-
-
-def all_gather_values(obj: Any, group: Group = None) -> list[Any]:
-    """Give every rank a copy of every rank's object.
-
-    Args:
-        obj: Anything that can be pickled, closures included.
-        group: The group to use; the default group if None.
-
-    Returns:
-        The objects in group order, or an empty list if this rank is not in the group.
-
-    Raises:
-        DistBackendError: A rank could not pickle its object. Every rank raises this.
-        PeerFailedError: A rank of the group has died or left.
-        DistTimeoutError: A rank did not make the call in time.
-
-    Example:
-        >>> dist.all_gather_values({"rank": dist.get_rank()})  # on two ranks
-        [{'rank': 0}, {'rank': 1}]
-    """
-    member = find_for("all_gather_values", group)
-    return all_gather(member, "all_gather_values", obj) if member else []
-
-
-def broadcast_value(obj: Any, src: int = 0, group: Group = None) -> Any:
-    """Give every rank a copy of the object of rank `src`.
-
-    Args:
-        obj: On `src`, anything that can be pickled. It is ignored on the other ranks.
-        src: The global rank that has the object.
-        group: The group to use; the default group if None.
-
-    Returns:
-        A copy of the object, on `src` too. None if this rank is not in the group.
-
-    Raises:
-        DistBackendError: A rank could not pickle its object. Every rank raises this.
-        PeerFailedError: A rank of the group has died or left.
-        DistTimeoutError: A rank did not make the call in time.
-
-    Example:
-        >>> dist.broadcast_value({"rate": 0.1} if dist.get_rank() == 0 else None)
-        {'rate': 0.1}
-    """
-    if not (member := find_for("broadcast_value", group)):
-        return None
-    root, _ = _root(member, "src", src, None)
-    return broadcast(member, f"broadcast_value(src={src})", obj, root, keep_own=True)
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Group = None) -> None:
@@ -113,7 +60,7 @@ def broadcast_object_list(
     if not (member := find_for("broadcast_object_list", group)):
         return
     _check_list(object_list, "object_list", 0)
-    root, mine = _root(member, "src", src, group_src)
+    root, mine = find_root(member, "src", src, group_src)
     operation = (
         f"broadcast_object_list({len(object_list)} objects, src={member.global_ranks[root]})"
     )
@@ -146,7 +93,7 @@ def gather_object(
     """
     if not (member := find_for("gather_object", group)):
         return
-    root, mine = _root(member, "dst", dst, group_dst)
+    root, mine = find_root(member, "dst", dst, group_dst)
     if mine:
         _check_list(object_gather_list, "object_gather_list", member.size)
     outgoing = [obj if rank == root else NOTHING for rank in range(member.size)]
@@ -179,7 +126,7 @@ def scatter_object_list(
     if not (member := find_for("scatter_object_list", group)):
         return
     _check_list(scatter_object_output_list, "scatter_object_output_list", 1)
-    root, mine = _root(member, "src", src, group_src)
+    root, mine = find_root(member, "src", src, group_src)
     outgoing = (scatter_object_input_list or []) if mine else [NOTHING] * member.size
     if len(outgoing) != member.size:
         raise ValueError(
@@ -226,7 +173,7 @@ def send_object_list(
         )
         packed = pack(error, same_program=False)
         error.__cause__ = cause
-    object_messages.send(member, packed, peer)
+    object_messages.send(member, packed, peer, object_messages.LIST_TAG)
     if error:
         raise error
 
@@ -263,7 +210,7 @@ def recv_object_list(
     peer = None
     if src is not None or group_src is not None:
         peer = checks.group_rank(member.global_ranks, "src", src, group_src)
-    peer, received = object_messages.receive(member, peer)
+    peer, received = object_messages.receive(member, peer, object_messages.LIST_TAG)
     sender = member.global_ranks[peer]
     if isinstance(received, Exception):
         raise received
@@ -274,17 +221,6 @@ def recv_object_list(
         )
     object_list[:] = received
     return sender
-
-
-def _root(member: Member, what: str, rank: int | None, group_rank: int | None) -> tuple[int, bool]:
-    """The root's group rank, and whether it is this rank."""
-    ranks = member.global_ranks
-    rank = 0 if rank is None and group_rank is None else rank
-    if group_rank is None and type(rank) is int and rank in ranks:
-        root = ranks.index(rank)
-    else:
-        root = checks.group_rank(ranks, what, rank, group_rank)
-    return root, root == member.rank
 
 
 def _check_list(value: object, what: str, least: int) -> None:

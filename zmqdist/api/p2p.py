@@ -6,9 +6,11 @@ Messages with one source and tag arrive in order; different tags may be received
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from zmqdist.api.groups import Group, default, engine_of, find_for
+from zmqdist.base.units import Timeout, to_duration
+from zmqdist.process_group import checks
 from zmqdist.process_group.work import Work
 
 
@@ -52,7 +54,7 @@ def recv(
     tensor: Any,
     src: int | None = None,
     group: Group = None,
-    tag: int = 0,
+    tag: int | None = 0,
     group_src: int | None = None,
 ) -> int:
     """Wait for a message, and fill an array with it.
@@ -63,7 +65,7 @@ def recv(
         tensor: A writable array or CPU tensor, of the message's dtype and size.
         src: The sender's global rank; any rank if None.
         group: The group to use; the default group if None.
-        tag: A number from 0 up. A message goes to a receive that has the same tag.
+        tag: The message's tag. With None, the oldest message is taken, whatever its tag.
         group_src: The same rank counted within the group. Give it in place of `src`.
 
     Returns:
@@ -113,7 +115,7 @@ def irecv(
     tensor: Any,
     src: int | None = None,
     group: Group = None,
-    tag: int = 0,
+    tag: int | None = 0,
     group_src: int | None = None,
 ) -> Work | None:
     """Start to receive a message into an array, and return at once.
@@ -124,7 +126,7 @@ def irecv(
         tensor: A writable array or CPU tensor, of the message's dtype and size.
         src: The sender's global rank; any rank if None.
         group: The group to use; the default group if None.
-        tag: A number from 0 up. A message goes to a receive that has the same tag.
+        tag: The message's tag. With None, the oldest message is taken, whatever its tag.
         group_src: The same rank counted within the group. Give it in place of `src`.
 
     Returns:
@@ -200,3 +202,48 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
             work = engine.prepare(sends, each.tensor, each.peer, each.group_peer, each.tag)
             checked.append((engine, work))
     return [engine.start(work) for engine, work in checked]
+
+
+class Envelope(NamedTuple):
+    """What `probe` has found: the global rank that sent a message, and its tag."""
+
+    source: int
+    tag: int
+
+
+def probe(
+    src: int | None = None,
+    group: Group = None,
+    tag: int | None = None,
+    *,
+    timeout: Timeout | None = None,
+) -> Envelope | None:
+    """Wait until a message has come, and say who sent it and with which tag.
+
+    The message stays, for `recv` or `recv_value` to take.
+
+    Args:
+        src: The sender's global rank; any rank if None.
+        group: The group to use; the default group if None.
+        tag: The message's tag; any tag if None.
+        timeout: Seconds or a `timedelta` after which to return None. With 0 the call only looks. If
+            None, the group's timeout applies.
+
+    Returns:
+        An object with `source` and `tag`, or None if `timeout` has passed.
+
+    Raises:
+        PeerFailedError: The other rank has died or left.
+        DistTimeoutError: The group's timeout passed.
+
+    Example:
+        >>> dist.send_value("hello", 1 - dist.get_rank(), tag=7)  # on two ranks
+        >>> found = dist.probe()
+        >>> found.tag, dist.recv_value(found.source, tag=found.tag)
+        (7, 'hello')
+    """
+    if not (member := find_for("probe", group)):
+        return None
+    seconds = None if timeout is None else to_duration(timeout)
+    found = member.engine.probe(*checks.pattern(member.global_ranks, src, tag), seconds)
+    return Envelope(member.global_ranks[found[0]], found[1]) if found else None

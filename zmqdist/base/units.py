@@ -43,6 +43,12 @@ def to_seconds(timeout: Timeout, what: str = "timeout") -> float:
     return float(seconds) if 0 < seconds < 1e9 else math.inf
 
 
+def to_duration(timeout: Timeout, what: str = "timeout") -> float:
+    """As `to_seconds`, for the calls in which zero means not to wait at all."""
+    seconds = to_seconds(timeout, what)
+    return seconds if timeout else 0.0
+
+
 def read_seconds(text: str, what: str) -> float:
     """Read "90", "1.5 s", "500ms", "10 min" or "2h"."""
     match = _DURATION.fullmatch(text.strip().lower())

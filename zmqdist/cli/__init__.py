@@ -1,8 +1,9 @@
-"""The `zmqdist` command. This file declares every option, and hands over to one file per command.
+"""The `zmqdist` command. This file declares its options, and hands over to one file per command.
 
-run.py    `zmqdist run`, which turns its options into a `launcher.job.Job`
-info.py   `zmqdist info`
-bench.py  `zmqdist bench`
+run.py       `zmqdist run`, which turns its options into a `launcher.job.Job`
+torchrun.py  declares and reads the options of `run` that come from torchrun
+info.py      `zmqdist info`
+bench.py     `zmqdist bench`
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from collections.abc import Sequence
 
 from shm import MAX_RANKS
 from zmqdist import __version__
+from zmqdist.cli import torchrun
 from zmqdist.errors import DistError, ProcessFailedError
 from zmqdist.host.machine import core_count
 from zmqdist.launcher.job import SHUTDOWN_SECONDS
@@ -56,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
             "-np",  # as mpiexec and torchrun spell it
             "--nprocs",
             "--nproc-per-node",
-            type=int,
+            "--nproc_per_node",
+            default="auto",
             metavar="N",
             help="how many ranks (default: one for each core)",
         )
@@ -67,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     command("info", "show versions, cores, shared memory and the transport table")
     command("bench", "time the main collectives on this machine")
     run.add_argument(
-        "-m", dest="module", action="store_true", help="run a module, as python -m does"
+        "-m", "--module", dest="module", action="store_true", help="run a module, as python -m does"
     )
     run.add_argument("--pin", action="store_true", help="give each rank its own share of the cores")
     run.add_argument(
@@ -80,6 +83,16 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="how long the ranks get to end after a signal, before SIGKILL (default: %(default)s)",
     )
+    run.add_argument(
+        "--group-timeout",
+        metavar="SECONDS",
+        help="how long a rank waits for another, unless the program says (default: 30 min)",
+    )
+    run.add_argument("--no-tags", action="store_true", help="do not put [rank] before each line")
+    run.add_argument(
+        "--replace-gloo", action="store_true", help="use zmqdist for torch's gloo groups too"
+    )
+    torchrun.add_options(run)
     run.add_argument("program", nargs=argparse.REMAINDER, help="the script, then its arguments")
     return parser
 
@@ -88,16 +101,26 @@ def _no_such_option(word: str, arguments: argparse.Namespace) -> str:
     import difflib
 
     options = [f"--{name.replace('_', '-')}" for name in vars(arguments).keys() - _NOT_OPTIONS]
-    near = difflib.get_close_matches(word.partition("=")[0], options, n=1, cutoff=0.5)
+    typed = word.partition("=")[0].lower().replace("_", "-")
+    near = difflib.get_close_matches(typed, options, n=1, cutoff=0.8)
+    near = near or sorted(option for option in options if len(typed) > 4 and typed[2:] in option)
     advice = f"did you mean {near[0]}?" if near else f"see zmqdist {arguments.command} --help"
     return f"unrecognized argument {word!r}; {advice}"
 
 
+def _number_of_ranks(text: str) -> int:
+    if text.strip().lower() in ("auto", "cpu"):
+        return min(core_count(), MAX_RANKS)
+    if text.strip().lower() in ("gpu", "xpu"):
+        raise ValueError(f"zmqdist is CPU only, so give a number of ranks in place of {text!r}")
+    if not text.strip().isdecimal() or not 1 <= int(text) <= MAX_RANKS:
+        raise ValueError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {text}")
+    return int(text)
+
+
 def _act(arguments: argparse.Namespace) -> int:
     """Each command's module loads only when needed, so that `run` does not wait for numpy."""
-    ranks = min(core_count(), MAX_RANKS) if arguments.nprocs is None else arguments.nprocs
-    if not 1 <= ranks <= MAX_RANKS:
-        raise ValueError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {ranks}")
+    ranks = _number_of_ranks(arguments.nprocs)
     if arguments.command == "run":
         from zmqdist.cli.run import run
 

@@ -3,33 +3,91 @@
 import argparse
 import contextlib
 import os
+import shutil
 import signal
 from collections.abc import Iterator
 
 from zmqdist.base.units import read_seconds
-from zmqdist.host.variables import shm_threshold_variable, trace_variable
+from zmqdist.cli import torchrun
+from zmqdist.errors import ProcessFailedError
+from zmqdist.host.variables import group_timeout_variable, shm_threshold_variable, trace_variable
 from zmqdist.launcher.job import Job
 from zmqdist.launcher.output import say
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT)
+_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT, signal.SIGWINCH)
 
 
 def run(arguments: argparse.Namespace, size: int) -> int:
+    program = _program(arguments)
+    seconds = read_seconds(arguments.shutdown_timeout, "--shutdown-timeout")
+    settings, variables = torchrun.Settings(arguments, size), _variables(arguments)
+    if settings.log_folder:
+        say(f"the logs are in {settings.log_folder}")
+    received: list[int] = []
+    with _traced(arguments.trace):
+        for attempt in range(settings.max_restarts + 1):
+            job = Job(
+                program,
+                size,
+                variables=settings.variables(attempt) | variables,
+                tolerates=lambda _: arguments.keep_going,
+                pin=arguments.pin,
+                tags=not arguments.no_tags,
+                routes=settings.routes(attempt),
+            )
+            _pass_signals_to(job, seconds, received)
+            if received:
+                break
+            try:
+                with job:
+                    job.finish()
+                break
+            except ProcessFailedError as error:
+                if received or attempt == settings.max_restarts:
+                    raise
+                say(f"{error}\n\nrestart {attempt + 1} of {settings.max_restarts}")
+    return 128 + received[0] if received else 0
+
+
+def _program(arguments: argparse.Namespace) -> list[str]:
+    """The end of bootstrap.py's command line."""
     program = arguments.program[arguments.program[:1] == ["--"] :]
     if not program:
         raise ValueError("name a script to run, as in: zmqdist run -n 4 script.py")
-    if not arguments.module:
-        _check_script(program[0])
-    seconds = read_seconds(arguments.shutdown_timeout, "--shutdown-timeout")
-    shm_threshold_variable()  # a bad value gets one line now, not a traceback on each rank
-    kind = "module" if arguments.module else "script"
-    job = Job([kind, *program], size, tolerates=lambda _: arguments.keep_going, pin=arguments.pin)
-    received: list[int] = []
+    if arguments.no_python:
+        if arguments.module:
+            raise ValueError("-m runs a Python module, so it cannot go with --no-python")
+        if not shutil.which(program[0]):
+            raise ValueError(f"there is no executable {program[0]!r}")
+        return ["command", *program]
+    if arguments.module:
+        return ["module", *program]
+    _check_script(program[0])
+    return ["script", *program]
+
+
+def _variables(arguments: argparse.Namespace) -> dict[str, str]:
+    """A bad value gets one line now, and not a traceback on each rank."""
+    variables = {"ZMQDIST_REPLACE_GLOO": "1"} if arguments.replace_gloo else {}
+    shm_threshold_variable()
+    if arguments.group_timeout is None:
+        group_timeout_variable()
+    else:
+        seconds = read_seconds(arguments.group_timeout, "--group-timeout")
+        variables["ZMQDIST_GROUP_TIMEOUT"] = str(seconds)
+    return variables
+
+
+def _pass_signals_to(job: Job, seconds: float, received: list[int]) -> None:
+    """Signals that end the job are noted in `received`. A second one kills it."""
 
     def end(number: int, _: object) -> None:
-        job.end(signal.SIGKILL, 0) if received else job.shut_down(number, seconds)
         received.append(number)
+        if len(received) > 1:
+            job.end(signal.SIGKILL, 0)
+        else:
+            job.shut_down(number, seconds)
 
     def suspend(number: int, _: object) -> None:
         job.forward(signal.SIGSTOP)
@@ -41,9 +99,6 @@ def run(arguments: argparse.Namespace, size: int) -> int:
     for number in _FORWARDED:
         signal.signal(number, lambda number, _: job.forward(number))
     signal.signal(signal.SIGTSTP, suspend)
-    with _traced(arguments.trace), job:
-        job.finish()
-    return 128 + received[0] if received else 0
 
 
 def _check_script(path: str) -> None:

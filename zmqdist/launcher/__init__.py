@@ -7,6 +7,8 @@ ranks.py        the public `Ranks`, which `start` returns
 job.py          a set of ranks: their environment, signals, and what a failure does to the others
 rank.py         one rank's process and pipes
 output.py       tags the ranks' output and passes it on
+terminal.py     gives a rank a terminal when the launcher has one
+stacks.py       finds out where the ranks are, at Ctrl-C
 
 In both processes:
 

@@ -1,10 +1,13 @@
 """What a rank runs first. It is started by path and uses only the standard library until the
 user's code has had its chance to set environment variables.
 
-    bootstrap.py LIFELINE_FD CHANNEL_FD ERROR_CODE (script PATH | module NAME | tasks) [ARGS ...]
+    bootstrap.py LIFELINE_FD CHANNEL_FD ERROR_CODE KIND [TARGET [ARGS ...]]
+
+The kind is `script`, `module`, `command` (any executable) or `tasks` (see worker.py).
 
 The channel is a socket to the launcher. A report on it is a length and a marshalled tuple:
 
+    ("stacks", fd)      SIGURG makes this rank write its stack to that file
     ("result", pickle)  a task has returned
     ("raised", ...)     a task has raised, and the rank stays for the next one
     ("failure", ...)    the rank is about to exit with an error
@@ -14,6 +17,7 @@ one, and the pickled exception.
 """
 
 import contextlib
+import faulthandler
 import fcntl
 import marshal
 import os
@@ -29,6 +33,10 @@ def main() -> None:
     lifeline, channel, error_code, kind, *arguments = sys.argv[1:]
     _tie_to_launcher(int(lifeline))
     os.set_inheritable(int(channel), False)
+    if kind == "command":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores these two for itself
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        os.execvp(arguments[0], arguments)
     rank = os.getpid()
 
     def report(*message: object) -> None:
@@ -46,6 +54,11 @@ def main() -> None:
         pickled = worker.pickle_exception(error) if worker else None
         report(event, now, code, _traceback(error), _blamed(error), pickled)
 
+    stacks = os.memfd_create("zmqdist-stacks")
+    faulthandler.register(signal.SIGURG, stacks, all_threads=False)
+    report("stacks", stacks)
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _breakpoint
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         if kind == "tasks":
@@ -93,6 +106,13 @@ def _tie_to_launcher(lifeline: int) -> None:
             fcntl.ioctl(terminal, termios.TIOCNOTTY)
     except OSError:
         pass
+
+
+def _breakpoint(*_: object, **__: object) -> None:
+    """The built-in `breakpoint`, made to work on every rank."""
+    from zmqdist.diagnostics.debugger import Debugger
+
+    Debugger().set_trace(sys._getframe(1))
 
 
 def _run_program(kind: str, target: str) -> None:

@@ -93,7 +93,12 @@ def launch(
 
 
 def spawn(
-    fn: Callable[..., object], args: Sequence[Any] = (), nprocs: int = 1, join: bool = True
+    fn: Callable[..., object],
+    args: Sequence[Any] = (),
+    nprocs: int = 1,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
 ) -> None:
     """Run a function on several new processes, as `torch.multiprocessing.spawn` does.
 
@@ -105,11 +110,16 @@ def spawn(
         args: Further arguments for `fn`. Each rank gets a copy.
         nprocs: The number of ranks.
         join: Must be true, since this function always waits for the ranks.
+        daemon: Ignored, since no rank outlives its caller.
+        start_method: "spawn", "fork" or "forkserver". Each starts new interpreters, which get
+            copies of what the function uses.
 
     Raises:
         ProcessFailedError: A rank raised or died. The job has been ended, and the error holds that
             rank's traceback.
     """
+    if str(start_method).strip().lower() not in ("spawn", "fork", "forkserver"):
+        raise ValueError(f"start_method must be spawn, fork or forkserver, not {start_method!r}")
     if not join:
         raise ValueError("spawn always waits for its ranks; call it from a thread to go on")
     with started(Task(fn, args, with_result=False), Mode.SPAWN, nprocs) as job:

@@ -18,7 +18,8 @@ from zmqdist.errors import DistTimeoutError, ProcessFailedError, name_ranks
 from zmqdist.host import folder
 from zmqdist.host.machine import core_count, usable_cores
 from zmqdist.host.variables import trace_variable
-from zmqdist.launcher.output import Tagger, say
+from zmqdist.launcher import terminal
+from zmqdist.launcher.output import Console, Routes, Tagger
 from zmqdist.launcher.rank import Failure, Rank
 from zmqdist.wire import endpoint as endpoints
 
@@ -29,6 +30,7 @@ NOTICE_SECONDS = 1.0  # after a failure, the time that the other ranks get to en
 _TERM_SECONDS = 2.0  # the time from the launcher's own SIGTERM to SIGKILL
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _TICK = 0.02
+_MOST_DRAINING_READS = 32  # enough for a terminal's buffer, though a rank may never stop writing
 
 
 class Job:
@@ -36,6 +38,7 @@ class Job:
 
     `program` is the end of bootstrap.py's command line. A failure ends the job, unless `tolerates`
     it. An exception ends a rank with `error_code`. `variables` go into the ranks' environment.
+    Their output has `tags`, and goes to the launcher's own unless `routes` say otherwise.
     """
 
     def __init__(
@@ -47,12 +50,16 @@ class Job:
         tolerates: Callable[[Failure], bool] = lambda _: False,
         pin: bool = False,
         error_code: int = 1,
+        tags: bool = True,
+        routes: Routes | None = None,
     ) -> None:
         if not 1 <= operator.index(size) <= MAX_RANKS:
             raise ValueError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {size}")
         self.ranks: list[Rank] = []
         self._program, self._size = [str(error_code), *program], size
-        self._variables = variables or {}
+        self._variables, self._routes = variables or {}, routes or {}
+        self._console = Console(tags)
+        self._notices: list[str] = []
         self._tolerates, self._pin = tolerates, pin
         self._term_at = self._kill_at = self._explain_at = math.inf
         self._failed = False
@@ -61,6 +68,7 @@ class Job:
     def __enter__(self) -> Job:
         with contextlib.ExitStack() as stack:
             stack.callback(folder.sweep)
+            stack.enter_context(terminal.restoring_settings())
             self._selector = stack.enter_context(selectors.DefaultSelector())
             self._start(stack)
             self._stack = stack.pop_all()
@@ -109,10 +117,21 @@ class Job:
     def forward(self, number: int) -> None:
         """Send a signal to the ranks. Only SIGSTOP and SIGCONT go to their children too."""
         for rank in self.ranks:
+            if number == signal.SIGWINCH:
+                rank.resize_terminals()
             rank.send_signal(number, False, number in (signal.SIGSTOP, signal.SIGCONT))
+
+    def report_places(self) -> None:
+        """Say where each rank is. A signal handler may call this, so `watch` does the printing."""
+        from zmqdist.launcher.stacks import where_are
+
+        if report := where_are(self.ranks):
+            self._notices.append(report)
 
     def shut_down(self, number: int, seconds: float = SHUTDOWN_SECONDS) -> None:
         """Pass on a signal from outside, and kill the ranks that outlast it by `seconds`."""
+        if number == signal.SIGINT:
+            self.report_places()
         self._explain_at = time.monotonic() + _TERM_SECONDS
         self.end(number, seconds)
 
@@ -120,7 +139,7 @@ class Job:
         """Send a signal now, and SIGKILL to the ranks that outlast it."""
         self._term_at = math.inf
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
-        from_keyboard = number in _KEYBOARD_SIGNALS and _is_in_foreground()
+        from_keyboard = number in _KEYBOARD_SIGNALS and terminal.is_in_foreground()
         for rank in self.ranks:  # a terminal would signal a program's children too
             rank.send_signal(number, ending=True, with_children=from_keyboard)
 
@@ -129,9 +148,9 @@ class Job:
         shared = self._environment(endpoint)
         store_stack = stack.enter_context(contextlib.ExitStack())  # closed after the ranks
         for number in range(self._size):
-            own = {"RANK": str(number), "LOCAL_RANK": str(number)}
+            own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number))
             with _on_cores(_share(cores, number, self._size) if self._pin else None):
-                rank = Rank(number, self._program, shared | own)
+                rank = Rank(number, self._program, shared | own, self._console, self._routes)
                 stack.callback(rank.close)
             self.ranks.append(rank)
             for fd in rank.readers:
@@ -164,7 +183,9 @@ class Job:
         selector = self._selector
         while running := [rank for rank in self.ranks if not rank.ended]:
             now = time.monotonic()
-            if now >= deadline or until():
+            if now >= deadline:
+                return
+            if until():
                 return
             if now >= self._kill_at:
                 self.end(signal.SIGKILL)
@@ -173,14 +194,34 @@ class Job:
             elif now >= self._explain_at:
                 self._explain_at = math.inf
                 slow = name_ranks(rank.number for rank in running)
-                say(f"waiting for {slow} to end; a second signal kills the job at once")
+                self._console.say(
+                    f"waiting for {slow} to end; a second signal kills the job at once"
+                )
             closing = len(selector.get_map()) < 3 * len(running)  # an exit is a moment away
-            for key, _ in selector.select(_TICK / 10 if closing else _TICK):
-                if not key.data.read(key.fd):
-                    selector.unregister(key.fd)
+            ready = selector.select(_TICK / 10 if closing else _TICK)
+            while self._notices:
+                self._console.say(self._notices.pop(0))
+            self._read(ready)
             for rank in running:
                 rank.poll()
+                for tagger in rank.taggers:
+                    tagger.show_if_paused(now)
             self._act_on_failures()
+
+    def flush_output(self) -> None:
+        """Show all that the ranks have written so far, and end their unfinished lines."""
+        for _ in range(_MOST_DRAINING_READS):
+            if not self._read(self._selector.select(0)):
+                break
+        for rank in self.ranks:
+            for tagger in rank.taggers:
+                tagger.finish()
+
+    def _read(self, ready: list[tuple[selectors.SelectorKey, int]]) -> bool:
+        for key, _ in ready:
+            if not key.data.read(key.fd):
+                self._selector.unregister(key.fd)
+        return bool(ready)
 
     def _act_on_failures(self) -> None:
         for failure in self.failures():
@@ -206,7 +247,7 @@ class Job:
         if failure.rank not in self._shown:
             self._shown.add(failure.rank)
             text = failure.traceback or f"{failure.describe()}\n"
-            Tagger(failure.rank, "stderr").feed(text.encode(errors="replace"))
+            Tagger(failure.rank, "stderr", self._console).feed(text.encode(errors="replace"))
 
 
 @contextlib.contextmanager
@@ -217,14 +258,6 @@ def _on_cores(cores: list[int] | None) -> Iterator[None]:
             stack.callback(os.sched_setaffinity, 0, usable_cores())
             os.sched_setaffinity(0, cores)
         yield
-
-
-def _is_in_foreground() -> bool:
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 def _share(cores: list[int], rank: int, size: int) -> list[int]:

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from zmqdist.errors import ProcessFailedError
 from zmqdist.host.process import Process
-from zmqdist.launcher.output import Tagger
+from zmqdist.launcher import terminal
+from zmqdist.launcher.output import STREAMS, Console, Route, Routes, Tagger
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap.py")
 _CHILDREN_SECONDS = 1.0  # between SIGTERM and SIGKILL, for what a rank leaves running
@@ -63,24 +64,46 @@ def _interpreter_flags() -> list[str]:
     return flags + [f"-X{k}" if v is True else f"-X{k}={v}" for k, v in sys._xoptions.items()]
 
 
+def _sink(tagger: Tagger, route: Route) -> Callable[[bytes], None]:
+    def feed(data: bytes) -> None:
+        if route.log_file:
+            with open(route.log_file, "ab") as file:
+                file.write(data)
+        if route.shown:
+            tagger.feed(data)
+
+    return feed
+
+
 class Rank:
-    def __init__(self, number: int, program: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        number: int,
+        program: Sequence[str],
+        env: Mapping[str, str],
+        console: Console,
+        routes: Routes,
+    ) -> None:
         self.number = number
         self.result: bytes | None = None
         self.raised: Failure | None = None
         """The exception of a task after which the rank stays."""
         self.failure: Failure | None = None
+        self.stacks_fd: int | None = None
+        """The rank's own descriptor for the file that SIGURG makes it write its stack to."""
         self.ended = False
         self._signalled = self._outlived_first_failure = False
         self._unread = bytearray()
         self._children_end_at: float | None = None
-        self._taggers = [Tagger(number, "stdout"), Tagger(number, "stderr")]
 
-        (lifeline, self._lifeline), out, err = (os.pipe() for _ in range(3))
+        self.taggers = [Tagger(number, stream, console) for stream in STREAMS]
+        sinks = [_sink(each, routes.get((number, each.stream), Route())) for each in self.taggers]
+        out, err = (terminal.open_output(each.stream, len(each.tag)) for each in self.taggers)
+        lifeline, self._lifeline = os.pipe()
         self.channel, their_end = socket.socketpair()
         self.readers: dict[int, Callable[[bytes], None]] = {
-            out[0]: self._taggers[0].feed,
-            err[0]: self._taggers[1].feed,
+            out[0]: sinks[0],
+            err[0]: sinks[1],
             self.channel.fileno(): self._feed_reports,
         }
         self._open_outputs = {out[0], err[0]}
@@ -115,7 +138,7 @@ class Rank:
             data = os.read(fd, 2**20)
         except BlockingIOError:
             return True
-        except ConnectionResetError:  # it has ended without reading a task
+        except OSError:  # a terminal closes this way, and so does a socket with an unread task
             data = b""
         self.readers[fd](data)
         if not data:
@@ -135,8 +158,12 @@ class Rank:
         self._kill(signal.SIGKILL, with_children=True)
         self.process.wait()
         self.ended = True
-        for tagger in self._taggers:
+        for tagger in self.taggers:
             tagger.finish()
+
+    def resize_terminals(self) -> None:
+        for tagger, fd in zip(self.taggers, self.readers, strict=False):
+            terminal.copy_size(tagger.stream, fd, len(tagger.tag))
 
     def note_first_failure(self) -> None:
         """Some rank has just failed. Unless this one is dying already, it is not the cause."""
@@ -161,7 +188,7 @@ class Rank:
         self.ended = True
         self.close_pipes()
         with contextlib.suppress(BrokenPipeError):
-            for tagger in self._taggers:
+            for tagger in self.taggers:
                 tagger.finish()
 
     def _notice_exit(self) -> bool:
@@ -204,6 +231,9 @@ class Rank:
             del self._unread[:end]
             if kind == "result":
                 self.result = details[0]
+                continue
+            if kind == "stacks":
+                self.stacks_fd = details[0]
                 continue
             when, code, traceback, blamed, exception = details
             failure = Failure(

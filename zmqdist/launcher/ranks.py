@@ -111,6 +111,7 @@ class Ranks:
             failures = sorted(rank.raised for rank in ranks if rank.raised)
             if unfinished := self._unfinished():
                 self._interrupt(unfinished)
+            self._job.flush_output()
             if any(rank.raised for rank in ranks):
                 self._run_internal(_restore_groups)
         if self._interrupts:
@@ -121,6 +122,8 @@ class Ranks:
 
     def _interrupt(self, unfinished: list[Rank]) -> None:
         """A rank that is inside a long call into C stops only when that returns."""
+        if self._interrupts:
+            self._job.report_places()
         for rank in unfinished:
             rank.send_signal(signal.SIGINT, ending=False)
         self._wait(math.inf)

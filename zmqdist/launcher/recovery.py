@@ -19,6 +19,11 @@ def remember_groups() -> None:
     _before_task[:] = _open_groups()
 
 
+def note_idle(is_idle: bool) -> None:
+    if default.member and default.member.job.stalls:
+        default.member.job.stalls.note_idle(is_idle)
+
+
 def abandon_groups() -> None:
     """Leave every group at once, so that the ranks which wait for this one raise too."""
     for member in _open_groups():

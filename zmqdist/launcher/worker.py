@@ -30,6 +30,7 @@ def serve(fd: int, report: Report, report_error: Report) -> None:
             from zmqdist.launcher import recovery
 
             try:
+                recovery.note_idle(False)
                 if mode is Mode.STAY:
                     recovery.remember_groups()
                 with _interruptible(mode is Mode.STAY):
@@ -40,6 +41,7 @@ def serve(fd: int, report: Report, report_error: Report) -> None:
                 recovery.abandon_groups()
                 report_error("raised", error)
             else:
+                recovery.note_idle(True)
                 report("result", result)
 
 

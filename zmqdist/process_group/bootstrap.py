@@ -19,6 +19,7 @@ import shm
 from shm import cgroup
 from zmqdist import __version__
 from zmqdist.base.units import format_bytes, variable
+from zmqdist.diagnostics.stalls import StallWatch
 from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
 from zmqdist.host import folder
 from zmqdist.host.machine import host_id, usable_cores
@@ -55,6 +56,8 @@ class JobContext:
     oversubscribed: bool = False
     same_program: bool = True
     warned: bool = False
+    stalls: StallWatch | None = None
+    """It uses the first group's segment. A job on several hosts has none."""
     detectors: weakref.WeakSet[FailureDetector] = field(default_factory=weakref.WeakSet)
 
 
@@ -88,13 +91,14 @@ def bootstrap(
     ):
         peers = rendezvous.join(settings, encode(host_info))
         everyone = [decode(peer.payload, type=_HostInfo) for peer in peers]
-        if not job.token:
+        is_first = not job.token
+        if is_first:
             _describe_job(job, global_ranks, peers, everyone)
         hosts: dict[str, list[int]] = {}
         for rank, other in enumerate(everyone):
             hosts.setdefault(other.host, []).append(rank)
         if len(hosts) == 1:
-            return _attach(rendezvous, params, global_ranks, name, peers, options, job)
+            return _attach(rendezvous, params, global_ranks, name, peers, options, job, is_first)
         _require_torch(rendezvous, global_ranks)
 
     from zmqdist.process_group.hierarchical import HierarchicalCommunicator
@@ -126,6 +130,7 @@ def _attach(
     peers: list[PeerInfo],
     options: Options,
     job: JobContext,
+    is_first: bool,
 ) -> SingleHostCommunicator:
     with contextlib.ExitStack() as on_failure:
         segment, offer = _share_segment(rendezvous, params, options, job)
@@ -134,6 +139,8 @@ def _attach(
                 segment, offer.sizes, params.rank, global_ranks, job.oversubscribed
             )
             on_failure.callback(mapped.close)
+            if is_first:
+                job.stalls = StallWatch(mapped.map_wait_records(), params.rank)
             processes = [peer.process for peer in peers]
             detector = FailureDetector(
                 f"group {name!r}",
@@ -142,6 +149,7 @@ def _attach(
                 processes,
                 options.seconds,
                 job.detectors,
+                job.stalls,
             )
             zmq = _zmq_transport(params.rank, peers) if offer.sizes.zmq_below else None
             communicator = SingleHostCommunicator(

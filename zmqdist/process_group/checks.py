@@ -11,14 +11,34 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from zmqdist.base.arrays import Array, as_array, describe, dtype_name
+from zmqdist.base.arrays import Array, as_array, describe, dtype_name, is_tensor
 from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.errors import DistBackendError
 from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
 
+_FOR_VALUES = {
+    "all_gather": "all_gather_values",
+    "all_gather_single": "all_gather_values",
+    "all_reduce": "all_reduce_value",
+    "broadcast": "broadcast_value",
+    "gather": "gather_values",
+    "recv": "recv_value",
+    "reduce": "all_reduce_value",
+    "scatter": "scatter_values",
+    "send": "send_value",
+}
+
 
 def array(operation: str, what: str, value: Any, writable: bool) -> Array:
-    return as_array(value, f"{operation}: {what}", writable=writable)
+    try:
+        return as_array(value, f"{operation}: {what}", writable=writable)
+    except (TypeError, ValueError) as error:
+        is_array = isinstance(value, np.ndarray) or is_tensor(value)
+        if not is_array and operation in _FOR_VALUES:
+            error.args = (
+                f"{error}; for a number or any other object, use {_FOR_VALUES[operation]}",
+            )
+        raise
 
 
 def group_rank(ranks: Sequence[int], what: str, rank: Any, in_group: Any) -> int:
@@ -46,10 +66,20 @@ def reduce_op(operation: str, op: Any) -> ReduceOp:
 
 
 def tag(operation: str, value: Any) -> int:
+    if value is None:
+        raise TypeError(f"{operation}: tag must be an int; only a receive may take any tag")
     number = operator.index(value)
     if not 0 <= number < 2**63:
         raise ValueError(f"tag must be between 0 and 2**63 - 1, not {value}")
     return number
+
+
+def pattern(ranks: Sequence[int], src: Any, wanted_tag: Any) -> tuple[int | None, int | None]:
+    """The group rank and the tag that a receive asks for. None stands for any."""
+    return (
+        None if src is None else group_rank(ranks, "src", src, None),
+        None if wanted_tag is None else tag("recv", wanted_tag),
+    )
 
 
 def seconds(timeout: Timeout) -> float | None:
@@ -60,20 +90,20 @@ def seconds(timeout: Timeout) -> float | None:
 
 def split_sizes(operation: str, what: str, value: Any, sizes: Any, ranks: int) -> list[int]:
     """The number of rows for each rank, or an empty list for equal runs."""
-    rows = _viewed(value)
-    if rows.ndim == 0:
+    whole = _viewed(value)
+    if whole.ndim == 0:
         raise ValueError(f"{operation}: {what} has no rows to split")
     try:
         counts = [] if sizes is None else [operator.index(size) for size in sizes]
     except TypeError:
         raise TypeError(f"{what}_split_sizes must be a list of ints, not {sizes!r}") from None
-    if not counts and len(rows) % ranks:
+    if not counts and len(whole) % ranks:
         raise ValueError(
-            f"{operation}: the rows of {what}, {describe(rows)}, do not divide among {ranks} ranks"
+            f"{operation}: the rows of {what}, {describe(whole)}, do not divide among {ranks} ranks"
         )
-    if counts and (len(counts) != ranks or min(counts) < 0 or sum(counts) != len(rows)):
+    if counts and (len(counts) != ranks or min(counts) < 0 or sum(counts) != len(whole)):
         raise ValueError(
-            f"{operation}: {what}_split_sizes must be {ranks} counts that add up to {len(rows)}, "
+            f"{operation}: {what}_split_sizes must be {ranks} counts that add up to {len(whole)}, "
             f"not {counts}"
         )
     return counts
@@ -93,12 +123,24 @@ def check_disjoint(operation: str, what: str, outputs: Sequence[Any]) -> None:
             )
 
 
-def refuse_list(operation: str, what: str, values: Any, own: int, ranks: int) -> NoReturn:
+def rows(operation: str, what: str, values: Any, own: int, ranks: int) -> tuple[Any, ...]:
+    """One array for each rank, from an array that stands in for the list."""
     if values is None:
         raise ValueError(f"{operation}: rank {own} must pass {what}")
-    if not isinstance(values, list | tuple):
-        raise TypeError(f"{operation}: {what} must be a list, not {type(values).__name__}")
-    raise ValueError(f"{operation}: {what} has {len(values)} entries for {ranks} ranks")
+    if isinstance(values, list | tuple):
+        raise ValueError(f"{operation}: {what} has {len(values)} entries for {ranks} ranks")
+    if not (isinstance(values, np.ndarray) or is_tensor(values)):
+        raise TypeError(
+            f"{operation}: {what} must be a list, or an array with a row for each rank, "
+            f"not {type(values).__name__}"
+        )
+    if tuple(values.shape[:1]) != (ranks,):
+        raise ValueError(
+            f"{operation}: {what} is {describe(_viewed(values))}, "
+            f"but needs one row for each of {ranks} ranks"
+        )
+    whole = values.detach() if is_tensor(values) else values
+    return tuple(whole[rank, ...] for rank in range(ranks))
 
 
 def refuse_dtype(operation: str, what: str, value: Any, other: Any) -> NoReturn:

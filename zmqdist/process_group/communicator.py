@@ -33,10 +33,14 @@ class Communicator:
     all_gather_bytes: Callable[[str, bytes, bool, Callable[[list[bytes]], Any]], Any]
     """Behaves as `Engine.all_gather_bytes`, also in a group that spans hosts."""
 
+    all_gather_plain: Callable[[str, object, int | None, Callable[[list[bytes]], Any]], Any]
+    """Behaves as `Engine.all_gather_plain`, but declines if objects must take another transport."""
+
     def __init__(self, detector: FailureDetector, sizes: Sizes, trace: Trace | None) -> None:
         self.detector, self.sizes = detector, sizes
         self.first_round_limit = 0 if sizes.zmq_below else sizes.mailbox
         """The longest pickle that travels in a call's first round. With a threshold none does."""
+        self.all_gather_plain = lambda *_: None
         self._trace = trace
         self._thread: threading.Thread | None = None
         self._pid = os.getpid()
@@ -119,7 +123,8 @@ class Communicator:
             waits = {r: seconds for r, seconds in zip(ranks, done.waits, strict=True) if seconds}
         else:
             transport = self.sizes.transport_for(done.size, self.sizes.eager_limit)
-            facts |= {"tag": done.tag, "transport": transport, "bytes": done.size}
+            facts |= {"transport": transport, "bytes": done.size}
+            facts |= {"tag": done.tag} if done.tag >= 0 else {}
             peers = [] if done.peer is None else [ranks[done.peer]]
             waits = dict.fromkeys(peers, (done.finished_ns - done.started_ns) / 1e9)
         self._trace.record(

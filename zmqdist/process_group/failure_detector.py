@@ -17,7 +17,8 @@ from typing import Any
 import msgspec
 
 from shm._core import Engine, Request
-from shm.requests import Collective, Message, collective, details, message
+from shm.requests import ANY_TAG, Collective, Message, collective, details, message
+from zmqdist.diagnostics.stalls import StallWatch
 from zmqdist.errors import (
     DistBackendError,
     DistTimeoutError,
@@ -63,6 +64,7 @@ class FailureDetector:
         processes: Sequence[Process],
         seconds: float,
         siblings: weakref.WeakSet[FailureDetector],
+        stalls: StallWatch | None = None,
     ) -> None:
         self.title, self.rank, self.global_ranks, self.seconds = title, rank, global_ranks, seconds
         self.failure: DistBackendError | None = None
@@ -72,7 +74,7 @@ class FailureDetector:
         # a rank that dies without that report. Looking one up takes 15 microseconds.
         self.pause = 0.1 + 0.0005 * len(processes)
         self._processes = processes
-        self._siblings = siblings
+        self._siblings, self._stalls = siblings, stalls
         self._recent_failure: tuple[_Record, float, object] | None = None
 
     def begin(self, engine: Engine[Any], end: Callable[[], object]) -> None:
@@ -96,7 +98,27 @@ class FailureDetector:
             remaining = min(remaining, self.seconds - waited)
             if waited >= self.seconds:
                 self.expire(awaited)
+        if awaited is not None:
+            self.report_long_wait(awaited, waited)
         return max(0.0, min(self.pause, remaining))
+
+    def report_long_wait(self, request: Request, waited: float) -> None:
+        """Tell the job's other ranks what this one waits for, if it has been waiting for long."""
+        if not self._stalls or not self._stalls.is_due(waited):
+            return
+        found = details(request)
+        if isinstance(found, Message):
+            peer = "any rank" if found.peer is None else f"rank {self.global_ranks[found.peer]}"
+            direction = "to" if found.operation == "send" else "from"
+            call = self.name(found).replace(" ", f" {direction} {peer} ", 1)
+        elif (head := self._engine.head()) and head[1]:
+            absent = name_ranks(self.global_ranks[rank] for rank in head[1])
+            call = f"{self.name(collective(head[0]))}, waiting for {absent}"
+            waited = min(waited, head[2])  # a long transfer that keeps moving is not stuck
+        else:
+            return
+        if not found.is_done:
+            self._stalls.note_wait(call, waited)
 
     def expire(self, request: Request) -> None:
         """Time a message out, because a thread has waited for it for the group's whole timeout.
@@ -129,7 +151,9 @@ class FailureDetector:
     def name(self, request: Collective | Message) -> str:
         """For errors: "all_reduce #3 on group 'world'"."""
         if isinstance(request, Message):
-            return f"{request.operation} with tag {request.tag} on {self.title}"
+            tag = "with any tag" if request.tag == ANY_TAG else f"with tag {request.tag}"
+            what = "of objects" if ANY_TAG < request.tag < 0 else tag
+            return f"{request.operation} {what} on {self.title}"
         number = f" #{request.number}" if request.number else ""
         return f"{request.operation}{number} on {self.title}"
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from shm.dtypes import ELEMENTS
+from shm.dtypes import ELEMENTS, PICKLED
 from shm.requests import Collective, Message
 from zmqdist.base.arrays import as_array, describe
 from zmqdist.errors import MismatchError, name_ranks
@@ -54,6 +54,12 @@ def collective_mismatch(
 
 
 def message_mismatch(title: str, receive: Message, sender: int, receiver: int) -> MismatchError:
+    if receive.dtype == PICKLED or receive.array is None:
+        sent, call = ("an array", "recv") if receive.array is None else ("an object", "recv_value")
+        return MismatchError(
+            f"recv on {title}: rank {sender} sent {sent} with tag {receive.tag}, "
+            f"so rank {receiver} must receive it with {call}"
+        )
     dtype = ELEMENTS[receive.dtype] if receive.dtype < len(ELEMENTS) else "another dtype"
     return MismatchError(
         f"recv on {title}: rank {sender} sent {receive.size // max(receive.item_size, 1)} elements "

@@ -26,30 +26,41 @@ NOTHING: Any = object()
 """In place of an object: this rank sends none, or got none."""
 
 # In the first round each rank sends a head. It is either a whole pickle stream, or starts with one
-# of these bytes, as no stream does: pickling failed; the sizes of large objects follow; a stream
-# for each rank follows; there is no object.
-_FAILED, _SIZES, _STREAMS, _NONE = b"F", b"S", b"M", b"N"
+# of these bytes, as no stream does. The engine itself writes the last two; see csrc/python/plain.c.
+_FAILED = b"F"  # pickling failed, and the error follows
+_SIZES = b"S"  # the sizes of large objects follow
+_STREAMS = b"M"  # a stream for each rank follows
+_NONE = b"N"  # there is no object
+_PLAIN = b"P"  # a plain value follows, in marshal's format
 _SIZE = struct.Struct("<QI")  # the manifest's bytes, and the number of buffers
 _EMPTY = np.empty(0, np.uint8)
 _LONGEST_ERROR = 1000
 
 _Received = bytes | Packed
-"""A whole pickle stream, one with its buffers, or `_NONE`."""
+"""A head that holds a whole object or none, or a pickle stream with its buffers."""
 
 
 def broadcast(member: Member, operation: str, value: Any, root: int, keep_own: bool) -> Any:
-    """The root's value. The root itself gets a copy only with `keep_own`."""
-    is_root = root == member.rank
-    received = _publish(member, operation, value if is_root else NOTHING, keep_own)[root]
-    if is_root and not keep_own:
-        return NOTHING
-    return loads(received) if isinstance(received, bytes) else unpack(*received)
+    """The root's value. The root itself is sure to get a copy only with `keep_own`."""
+    rest = functools.partial(_publish_rest, member, operation, (), keep_own, None)
+    received = member.communicator.all_gather_plain(operation, value, root, rest)
+    if type(received) is tuple:
+        return received[0]
+    if received is None:
+        is_root = root == member.rank
+        received = _publish(member, operation, value if is_root else NOTHING, keep_own)
+        if is_root and not keep_own:
+            return NOTHING
+    return _unpack(received[root])
 
 
-def all_gather(member: Member, operation: str, value: Any) -> list[Any]:
+def all_gather(member: Member, operation: str, value: Any) -> Sequence[Any]:
     """Every rank's value."""
-    received = _publish(member, operation, value, True)
-    return [loads(each) if isinstance(each, bytes) else unpack(*each) for each in received]
+    rest = functools.partial(_publish_rest, member, operation, (), True, None)
+    received = member.communicator.all_gather_plain(operation, value, None, rest)
+    if type(received) is tuple:
+        return received
+    return [_unpack(each) for each in received or _publish(member, operation, value, True)]
 
 
 def all_to_all(member: Member, operation: str, values: Sequence[Any]) -> list[Any]:
@@ -98,7 +109,7 @@ def _publish(member: Member, operation: str, value: Any, keep_own: bool) -> list
 def _publish_rest(
     member: Member,
     operation: str,
-    own: list[Array],
+    own: Sequence[Array],
     keep_own: bool,
     error: Exception | None,
     heads: list[bytes],
@@ -153,6 +164,8 @@ def _own_stream(member: Member, head: bytes) -> bytes:
 def _unpack(received: _Received) -> Any:
     if isinstance(received, tuple):
         return unpack(*received)
+    if received[:1] == _PLAIN:
+        return marshal.loads(received[1:])
     return NOTHING if received == _NONE else loads(received)
 
 

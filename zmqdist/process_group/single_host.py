@@ -36,6 +36,8 @@ class SingleHostCommunicator(Communicator):
         super().__init__(detector, memory.sizes, trace)
         self.engine = memory.engine(self, checks, Work, first_round, traced=trace is not None)
         self.all_gather_bytes = self.engine.all_gather_bytes
+        if self.first_round_limit:
+            self.all_gather_plain = self.engine.all_gather_plain
         self._memory, self._zmq = memory, zmq
         detector.begin(self.engine, self.engine.end)
 

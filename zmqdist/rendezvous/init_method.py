@@ -14,6 +14,7 @@ from shm import MAX_RANKS
 from zmqdist.base.units import to_whole, variable
 from zmqdist.errors import DistNetworkError, DistTimeoutError
 from zmqdist.host import folder
+from zmqdist.rendezvous.environment import find_launcher
 from zmqdist.store.base import Store
 from zmqdist.store.client import ZmqStore
 from zmqdist.store.file import FileStore
@@ -28,6 +29,7 @@ _ADVICE = "start the program with 'zmqdist run -n N', or set it on every rank"
 _PROBE = 0.5  # how long whatever holds an address has to answer as a store
 _PAUSE = 0.05
 _MOST_RANKS = 2**16
+_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "ZMQDIST_STORE")
 
 
 class RendezvousParams(NamedTuple):
@@ -48,7 +50,12 @@ def resolve_init_method(
     if store is not None and init_method is not None:
         raise ValueError("give either init_method or store, not both")
     scheme, address, query = _split(init_method or "env://")
-    rank, size = _number(rank, "rank", query), _number(size, "world_size", query)
+    launcher = None if variable("RANK") or variable("WORLD_SIZE") else find_launcher()
+    known = {"rank": str(launcher.rank), "world_size": str(launcher.size)} if launcher else {}
+    is_bare = scheme == "env" and store is None and not (query or any(map(variable, _VARIABLES)))
+    if is_bare and not launcher and rank in (-1, 0) and size in (-1, 1):  # plain `python script.py`
+        known = {"rank": "0", "world_size": "1"}
+    rank, size = _number(rank, "rank", known | query), _number(size, "world_size", known | query)
     check_rank(rank, size)
     folder.sweep()
 
@@ -64,6 +71,13 @@ def resolve_init_method(
         return RendezvousParams(ZmqStore(launchers, timeout=seconds), rank, size, job=job)
     if scheme != "env":
         endpoint = endpoints.parse(f"{scheme}://{address}")
+    elif launcher and launcher.is_on_one_host:
+        endpoint = _local_endpoint(f"{launcher.name} {launcher.job}", 0)
+    elif launcher and not variable("MASTER_ADDR"):
+        raise ValueError(
+            f"{launcher.name} has started ranks on several hosts; "
+            "set MASTER_ADDR and MASTER_PORT to an address of rank 0"
+        )
     elif not spans_hosts():
         endpoint = _local_endpoint(*_master())
     elif variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -77,7 +91,9 @@ def resolve_init_method(
 def spans_hosts() -> bool:
     """Whether the environment says that some of the job's ranks are elsewhere."""
     here, everywhere = variable("LOCAL_WORLD_SIZE"), variable("WORLD_SIZE")
-    if here is None or everywhere is None:
+    if everywhere is None:
+        return bool((launcher := find_launcher()) and not launcher.is_on_one_host)
+    if here is None:
         return False
     return to_whole(here, "LOCAL_WORLD_SIZE") < to_whole(everywhere, "WORLD_SIZE")
 

@@ -1,13 +1,17 @@
-"""A group's one segment: its control block, then its eager rings, then room for its bulk rings."""
+"""A group's one segment: its control block, its eager rings, room for its bulk rings, and last
+the records with which its ranks report a long wait."""
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 from typing import Any, TypeVar
 
 import msgspec
 
 import shm
 from shm._core import Engine, Request, rings_bytes
+from zmqdist.diagnostics.stalls import RECORD_BYTES
 from zmqdist.host import folder
 from zmqdist.transports import tuning
 from zmqdist.transports.tuning import Sizes
@@ -26,13 +30,25 @@ class Offer(msgspec.Struct):
 
 def create(ranks: int, sizes: Sizes) -> tuple[shm.Segment, Offer]:
     try:
-        segment, shortage = shm.Segment.create(_reserved_bytes(ranks, sizes)), None
+        segment, shortage = _create_segment(ranks, sizes, None), None
     except OSError as error:
         sizes, shortage = tuning.sizes_without_shared_memory(ranks), error.strerror or str(error)
-        reserved = _reserved_bytes(ranks, sizes)
-        segment = folder.create_inside(lambda: shm.Segment.create(reserved, folder=folder.path()))
-    segment.grow(_mapped_bytes(ranks, sizes))
+        segment = folder.create_inside(lambda: _create_segment(ranks, sizes, folder.path()))
     return segment, Offer(segment.name, sizes, shortage)
+
+
+def _create_segment(ranks: int, sizes: Sizes, in_folder: str | None) -> shm.Segment:
+    with contextlib.ExitStack() as on_failure:
+        segment = shm.Segment.create(_reserved_bytes(ranks, sizes), folder=in_folder)
+        on_failure.enter_context(segment)
+        segment.reserve(_records_offset(ranks, sizes), ranks * RECORD_BYTES)
+        on_failure.pop_all()
+    return segment
+
+
+def _records_offset(ranks: int, sizes: Sizes) -> int:
+    size = _mapped_bytes(ranks, sizes)
+    return size + -size % mmap.PAGESIZE
 
 
 def _reserved_bytes(ranks: int, sizes: Sizes) -> int:
@@ -58,6 +74,7 @@ class GroupMemory:
         self.sizes = sizes
         self._segment, self._rank, self._global_ranks = segment, rank, global_ranks
         self._oversubscribed = oversubscribed
+        self._records: mmap.mmap | None = None
 
     def engine(
         self, hooks: Any, checks: Any, work_type: type[_Work], first_round: int, traced: bool
@@ -79,5 +96,13 @@ class GroupMemory:
             traced=traced,
         )
 
+    def map_wait_records(self) -> mmap.mmap:
+        """The mapping lasts until `close`."""
+        ranks = len(self._global_ranks)
+        self._records = self._segment.map(_records_offset(ranks, self.sizes), ranks * RECORD_BYTES)
+        return self._records
+
     def close(self) -> None:
+        if self._records is not None:
+            self._records.close()
         self._segment.close()

@@ -23,6 +23,8 @@ void engine_init(engine *e)
 void engine_destroy(engine *e)
 {
     liveness_unregister(own_life_sign(e));
+    for (int source = 0; source < e->rings.size; source++)
+        free_unexpected(e->channels[source].held);
     matcher_clear(&e->matcher);
 }
 
@@ -116,7 +118,9 @@ void start(engine *e, request *r, request *holder, waiter *w)
 {
     if (r->waited_ns)
         r->started_ns = clock_ns();
-    if (e->ended) {
+    if (e->ended && r->kind == RECEIVE && r->message.outlasts_engine && !e->messages_lost) {
+        messages_receive_now(e, r, w);
+    } else if (e->ended) {
         finish(e, r, ABORTED);
     } else if (r->kind == COLLECTIVE) {
         list_insert_before(holder ? &holder->queue : &e->collectives, &r->queue);

@@ -43,6 +43,7 @@ typedef struct {
     pthread_mutex_t mutex;
     atomic_int contenders;
     bool ended;
+    bool messages_lost; /* memory ran out, so no further message may be received */
 
     list collectives;
     uint64_t started, steps;
@@ -77,6 +78,8 @@ typedef struct waiter {
     /* Called before anything slow, so that the caller can let its other threads run. */
     void (*unblock)(struct waiter *);
     request *awaited;       /* if NULL, the wait is for every collective and every send */
+    request *const *others; /* the wait is also over once one of these is done */
+    size_t other_count;
     bool takes_suspended;   /* the wait stops for background requests that need a step, */
     bool takes_callbacks;   /* and for those whose callbacks it depends on */
     int64_t deadline_ns;    /* 0 for none */
@@ -99,7 +102,8 @@ typedef enum {
 
 void engine_init(engine *);
 
-/* Aborts every request that is not CLAIMED, refuses later ones, and tells the other ranks. */
+/* Aborts every request that is not CLAIMED, refuses later ones, and tells the other ranks. Only a
+ * receive with `outlasts_engine` may still succeed, if its message is there already. */
 void engine_end(engine *);
 
 /* No other thread may be inside the engine. After this it touches no shared memory. */

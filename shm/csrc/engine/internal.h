@@ -52,6 +52,8 @@ void collectives_count(engine *, request *);
 
 void messages_start(engine *, request *, waiter *);
 bool messages_advance(engine *, waiter *);
+/* For an engine that has ended: aborts the receive unless that needs no waiting. */
+void messages_receive_now(engine *, request *, waiter *);
 void messages_cancel(engine *, request *);
 void messages_abort(engine *);
 void sends_stall(engine *);

@@ -12,7 +12,15 @@ struct match_entry {
     list receives, messages;
 };
 
-void matcher_init(matcher *m) { list_init(&m->unexpected); }
+void matcher_init(matcher *m)
+{
+    list_init(&m->unexpected);
+    list_init(&m->probes);
+}
+
+static int source_for(int pattern, int source) { return pattern & 1 ? ANY_SOURCE : source; }
+static int64_t tag_for(int pattern, int64_t tag) { return pattern & 2 ? ANY_TAG : tag; }
+static int patterns_for(int64_t tag) { return tag < 0 ? PATTERNS / 2 : PATTERNS; }
 
 static match_entry **chain_for(const matcher *m, int source, int64_t tag)
 {
@@ -96,11 +104,16 @@ static match_entry *find_or_add(matcher *m, int source, int64_t tag)
 bool matcher_post(matcher *m, request *r)
 {
     int source = r->message.peer;
-    match_entry *entry = find_or_add(m, source, r->message.header.tag);
-    if (!entry)
-        return false;
-    list_append(&entry->receives, &r->queue);
+    if (r->message.is_probe) {
+        list_append(&m->probes, &r->queue);
+    } else {
+        match_entry *entry = find_or_add(m, source, r->message.header.tag);
+        if (!entry)
+            return false;
+        list_append(&entry->receives, &r->queue);
+    }
     r->message.order = m->posts++;
+    m->posted_for_any_tag += r->message.header.tag == ANY_TAG;
     if (source == ANY_SOURCE)
         m->posted_for_any++;
     else if (source < MAX_RANKS && m->posted[source]++ == 0)
@@ -112,6 +125,7 @@ void matcher_unpost(matcher *m, request *r)
 {
     int source = r->message.peer;
     list_remove(&r->queue);
+    m->posted_for_any_tag -= r->message.header.tag == ANY_TAG;
     if (source == ANY_SOURCE)
         m->posted_for_any--;
     else if (source < MAX_RANKS && --m->posted[source] == 0)
@@ -127,16 +141,38 @@ static request *first_receive(const matcher *m, int source, int64_t tag)
 request *matcher_take_receive(matcher *m, int source, int64_t tag)
 {
     request *r = first_receive(m, source, tag);
-    request *open = m->posted_for_any ? first_receive(m, ANY_SOURCE, tag) : NULL;
-    if (open && (!r || open->message.order < r->message.order))
-        r = open;
+    int patterns = m->posted_for_any_tag ? patterns_for(tag) : m->posted_for_any ? 2 : 1;
+    for (int i = 1; i < patterns; i++) {
+        request *other = first_receive(m, source_for(i, source), tag_for(i, tag));
+        if (other && (!r || other->message.order < r->message.order))
+            r = other;
+    }
     if (r)
         matcher_unpost(m, r);
     return r;
 }
 
+request *matcher_take_probe(matcher *m, int source, int64_t tag)
+{
+    for (list *node = m->probes.next; node != &m->probes; node = node->next) {
+        request *r = CONTAINER(node, request, queue);
+        for (int i = 0; i < patterns_for(tag); i++) {
+            if (r->message.peer == source_for(i, source) &&
+                r->message.header.tag == tag_for(i, tag)) {
+                matcher_unpost(m, r);
+                return r;
+            }
+        }
+    }
+    return NULL;
+}
+
 void matcher_unpost_all(matcher *m, list *receives)
 {
+    for (request *r; (r = FIRST(&m->probes, request, queue));) {
+        matcher_unpost(m, r);
+        list_append(receives, &r->queue);
+    }
     for (size_t i = 0; i < m->capacity; i++) {
         for (match_entry *entry = m->table[i]; entry; entry = entry->next) {
             for (request *r; (r = FIRST(&entry->receives, request, queue));) {
@@ -162,24 +198,31 @@ unexpected *new_unexpected(int source, const message_header *header)
     if (!u)
         return NULL;
     *u = (unexpected){.source = source, .header = *header};
+    for (int i = 0; i < PATTERNS; i++)
+        list_init(&u->by_pattern[i]);
     if (header->lane == EXTERNAL || (u->data = malloc(header->bytes + 1)))
         return u;
     free(u);
     return NULL;
 }
 
+static void leave_queues(unexpected *u)
+{
+    for (int i = 0; i < PATTERNS; i++)
+        list_remove(&u->by_pattern[i]);
+}
+
 bool matcher_store(matcher *m, unexpected *u, bool ahead_of_others)
 {
     void (*add)(list *, list *) = ahead_of_others ? list_prepend : list_append;
-    match_entry *entry = find_or_add(m, u->source, u->header.tag);
-    if (!entry)
-        return false;
-    add(&entry->messages, &u->by_source);
-    if (!(entry = find_or_add(m, ANY_SOURCE, u->header.tag))) {
-        list_remove(&u->by_source);
-        return false;
+    for (int i = 0; i < patterns_for(u->header.tag); i++) {
+        match_entry *entry = find_or_add(m, source_for(i, u->source), tag_for(i, u->header.tag));
+        if (!entry) {
+            leave_queues(u);
+            return false;
+        }
+        add(&entry->messages, &u->by_pattern[i]);
     }
-    add(&entry->messages, &u->by_tag);
     add(&m->unexpected, &u->in_order);
     if (u->source < MAX_RANKS)
         m->held_bytes[u->source] += u->header.bytes + BOOKKEEPING_BYTES;
@@ -188,22 +231,26 @@ bool matcher_store(matcher *m, unexpected *u, bool ahead_of_others)
 
 static void unstore(matcher *m, unexpected *u)
 {
-    list_remove(&u->by_source);
-    list_remove(&u->by_tag);
+    leave_queues(u);
     list_remove(&u->in_order);
     if (u->source < MAX_RANKS)
         m->held_bytes[u->source] -= u->header.bytes + BOOKKEEPING_BYTES;
 }
 
-unexpected *matcher_take_message(matcher *m, int source, int64_t tag)
+unexpected *matcher_find_message(const matcher *m, int source, int64_t tag)
 {
     match_entry *entry = list_is_empty(&m->unexpected) ? NULL : find(m, source, tag);
     if (!entry || list_is_empty(&entry->messages))
         return NULL;
-    list *node = entry->messages.next;
-    unexpected *u = source == ANY_SOURCE ? CONTAINER(node, unexpected, by_tag)
-                                         : CONTAINER(node, unexpected, by_source);
-    unstore(m, u);
+    int pattern = (source == ANY_SOURCE) | (tag == ANY_TAG) << 1;
+    return CONTAINER(entry->messages.next - pattern, unexpected, by_pattern);
+}
+
+unexpected *matcher_take_message(matcher *m, int source, int64_t tag)
+{
+    unexpected *u = matcher_find_message(m, source, tag);
+    if (u)
+        unstore(m, u);
     return u;
 }
 

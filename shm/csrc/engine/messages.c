@@ -28,6 +28,14 @@ bool messages_advance(engine *e, waiter *w)
     return moved;
 }
 
+void messages_receive_now(engine *e, request *r, waiter *w)
+{
+    receives_start(e, r, w);
+    while (state_of(r) == PENDING && e->rings.size && messages_advance(e, w))
+        continue;
+    receives_abort(e);
+}
+
 void messages_cancel(engine *e, request *r)
 {
     if (r->external)

@@ -73,6 +73,9 @@ static bool has_external_send(const engine *e)
 static bool is_over(const engine *e, const waiter *w)
 {
     if (w->awaited) {
+        for (size_t i = 0; i < w->other_count; i++)
+            if (state_of(w->others[i]) == DONE)
+                return true;
         request_state state = state_of(w->awaited);
         return state == DONE || (state == SUSPENDED && !w->awaited->background);
     }

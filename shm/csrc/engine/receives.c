@@ -9,10 +9,16 @@
 
 #include "kernels/copy.h"
 
+static void run_out_of_memory(engine *e)
+{
+    e->messages_lost = true;
+    end(e);
+}
+
 static bool fits(const message *m)
 {
-    return m->any_size ||
-           (m->received.bytes == m->header.bytes && m->received.dtype == m->header.dtype);
+    return m->received.dtype == m->header.dtype &&
+           (m->any_size || m->received.bytes == m->header.bytes);
 }
 
 static bool allocate_if_any_size(message *m)
@@ -25,7 +31,7 @@ void receives_fill(engine *e, request *r, const char *payload)
     message *m = &r->message;
     if (!allocate_if_any_size(m)) {
         finish(e, r, ABORTED);
-        end(e);
+        run_out_of_memory(e);
         return;
     }
     if (fits(m))
@@ -46,7 +52,7 @@ static void receive_unexpected(engine *e, request *r, unexpected *u)
     if (u->header.lane == EXTERNAL) {
         list_append(&e->external_messages, &r->queue);
         suspend(e, r);
-    } else if (r->message.any_size) {
+    } else if (r->message.any_size && fits(&r->message)) {
         r->message.data = u->data;
         u->data = NULL;
         finish(e, r, SUCCEEDED);
@@ -54,6 +60,12 @@ static void receive_unexpected(engine *e, request *r, unexpected *u)
         receives_fill(e, r, u->data);
     }
     free_unexpected(u);
+}
+
+static void finish_probe(engine *e, request *r, const unexpected *u)
+{
+    match(e, r, u->source, &u->header);
+    finish(e, r, SUCCEEDED);
 }
 
 /* Gives a whole message to a receive if one has been posted by now, and otherwise keeps it. */
@@ -64,7 +76,10 @@ static void offer(engine *e, unexpected *u, bool ahead_of_others)
         receive_unexpected(e, r, u);
     } else if (!u || !matcher_store(&e->matcher, u, ahead_of_others)) {
         free_unexpected(u);
-        end(e);
+        run_out_of_memory(e);
+    } else {
+        while ((r = matcher_take_probe(&e->matcher, u->source, u->header.tag)))
+            finish_probe(e, r, u);
     }
 }
 
@@ -111,8 +126,8 @@ static bool open_message(engine *e, int source)
     else
         c->held = new_unexpected(source, &c->header);
     if (c->receive ? !allocate_if_any_size(&c->receive->message) : !c->held)
-        end(e);
-    return !e->ended;
+        run_out_of_memory(e);
+    return !e->messages_lost;
 }
 
 static size_t read_payload(engine *e, int source, waiter *w)
@@ -153,7 +168,7 @@ bool receives_advance(engine *e, int source, waiter *w)
 {
     channel *c = &e->channels[source];
     size_t read = 0;
-    while (read < budget(e) && !e->ended) {
+    while (read < budget(e) && !e->messages_lost) {
         bool opens = c->phase != READING;
         if (opens && !open_message(e, source))
             break;
@@ -176,13 +191,17 @@ bool receives_advance(engine *e, int source, waiter *w)
 
 void receives_start(engine *e, request *r, waiter *w)
 {
-    unexpected *u = matcher_take_message(&e->matcher, r->message.peer, r->message.header.tag);
-    if (u) {
+    const message *m = &r->message;
+    unexpected *u = m->is_probe ? matcher_find_message(&e->matcher, m->peer, m->header.tag)
+                                : matcher_take_message(&e->matcher, m->peer, m->header.tag);
+    if (u && m->is_probe) {
+        finish_probe(e, r, u);
+    } else if (u) {
         unblock_for(w, u->header.bytes);
         receive_unexpected(e, r, u);
     } else if (!matcher_post(&e->matcher, r)) {
         finish(e, r, ABORTED);
-        end(e);
+        run_out_of_memory(e);
     }
 }
 
@@ -201,7 +220,7 @@ static void give_back(engine *e, request *r)
     if ((c->held = new_unexpected(m->peer, &m->received)))
         copy(c->held->data, m->data, c->moved);
     else
-        end(e);
+        run_out_of_memory(e);
 }
 
 void receives_cancel(engine *e, request *r)
@@ -219,9 +238,6 @@ void receives_abort(engine *e)
         channel *c = &e->channels[source];
         if (c->receive)
             finish(e, c->receive, ABORTED);
-        free_unexpected(c->held);
         c->receive = NULL;
-        c->held = NULL;
     }
-    e->reading = 0;
 }

@@ -7,6 +7,9 @@
 
 enum { ANY_SOURCE = -1 };
 
+/* Matches every tag that is not negative. Those that are belong to the library. */
+#define ANY_TAG INT64_MIN
+
 typedef enum { COLLECTIVE, SEND, RECEIVE } request_kind;
 
 typedef enum {
@@ -25,6 +28,8 @@ typedef struct {
     message_header header;   /* what is sent, or expected */
     message_header received; /* what a receive was matched with */
     bool any_size;           /* a receive with no array: the engine allocates `data` */
+    bool is_probe;           /* it only finds a message, and leaves that for a receive */
+    bool outlasts_engine;    /* a receive that may take what was sent before the engine ended */
     bool matched, header_sent, needs_receipt;
     size_t moved;   /* how much of a send's payload has been written */
     uint64_t order; /* counts the posted receives, so that the earliest can be found */

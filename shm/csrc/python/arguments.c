@@ -123,10 +123,14 @@ bool take_list(call *c, PyObject *values, const char *name, access_mode mode, Py
                array *arrays)
 {
     Engine *e = c->request->engine;
-    if ((PyList_Check(values) || PyTuple_Check(values)) && !(*kept = PySequence_Tuple(values)))
+    if ((PyList_Check(values) || PyTuple_Check(values)) && Py_SIZE(values) == e->size)
+        *kept = PySequence_Tuple(values);
+    else
+        *kept = ask(c, "rows", "(sOli)", name, values, e->global_ranks[e->rank], e->size);
+    if (!*kept)
         return false;
-    if (!*kept || PyTuple_GET_SIZE(*kept) != e->size)
-        return REFUSE(c, "refuse_list", "(sOli)", name, values, e->global_ranks[e->rank], e->size);
+    if (!PyTuple_Check(*kept) || PyTuple_GET_SIZE(*kept) != e->size)
+        return PyErr_Format(PyExc_ValueError, "expected an array for each rank");
     for (int i = 0; i < e->size; i++)
         if (!take_array(c, PyTuple_GET_ITEM(*kept, i), (label){name, i}, mode, &arrays[i]))
             return false;

@@ -140,20 +140,72 @@ static PyObject *gather_strings(Request *r)
     return result;
 }
 
+/* `then` is the task that follows if any rank has more to send. */
+static Request *new_checked_strings(Engine *self, PyObject *name, PyObject *string, PyObject *then)
+{
+    Py_ssize_t length;
+    const char *operation = PyUnicode_AsUTF8AndSize(name, &length);
+    Request *r = operation ? new_strings(self, name, string) : NULL;
+    if (r) {
+        r->request.plan.signature = hash_text(operation, length);
+        r->task = Py_NewRef(then);
+    }
+    return r;
+}
+
 PyObject *call_all_gather_bytes(Engine *self, PyObject *const *args, Py_ssize_t given)
 {
     if (!takes_arguments("all_gather_bytes", given, 4, 4))
         return NULL;
-    Py_ssize_t length;
-    const char *operation = PyUnicode_AsUTF8AndSize(args[0], &length);
-    Request *r = operation ? new_strings(self, args[0], args[1]) : NULL;
+    Request *r = new_checked_strings(self, args[0], args[1], args[3]);
     if (!r)
         return NULL;
-    plan *p = &r->request.plan;
-    p->signature = hash_text(operation, length);
-    p->continues = args[2] == Py_True;
-    r->task = Py_NewRef(args[3]);
+    r->request.plan.continues = args[2] == Py_True;
     return gather_strings(r);
+}
+
+static piece string_of(const Request *r, int rank)
+{
+    const plan *p = &r->request.plan;
+    return rank == r->engine->rank ? p->sends[rank] : p->receives[rank];
+}
+
+/* The values of the ranks from `first` up to `end` as a tuple, or all the strings as a list. */
+static PyObject *values_or_strings(Request *r, int first, int end)
+{
+    for (int rank = first; rank < end; rank++)
+        if (!is_plain_string(string_of(r, rank)))
+            return request_strings(r);
+    PyObject *values = PyTuple_New(end - first);
+    for (int rank = first; values && rank < end; rank++) {
+        PyObject *value = plain_decode(string_of(r, rank));
+        PyTuple_SET_ITEM(values, rank - first, value);
+        if (!value)
+            Py_CLEAR(values);
+    }
+    return values;
+}
+
+PyObject *call_all_gather_plain(Engine *self, PyObject *const *args, Py_ssize_t given)
+{
+    if (!takes_arguments("all_gather_plain", given, 4, 4))
+        return NULL;
+    long root = exact_int(args[2]);
+    bool everyone = root < 0 || root >= self->size;
+    PyObject *string = everyone || root == self->rank
+                           ? plain_encode(args[1], self->core.control.mailbox_bytes)
+                           : PyBytes_FromStringAndSize("N", 1);
+    if (!string)
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    Request *r = new_checked_strings(self, args[0], string, args[3]);
+    Py_DECREF(string);
+    PyObject *result = NULL;
+    if (r && run(r) && request_check(r))
+        result = r->result  ? Py_NewRef(r->result)
+                 : everyone ? values_or_strings(r, 0, self->size)
+                            : values_or_strings(r, root, root + 1);
+    Py_XDECREF(r);
+    return result;
 }
 
 PyObject *call_swap(Engine *self, PyObject *const *args, Py_ssize_t given)

@@ -29,6 +29,10 @@ static bool take_tag(call *c, PyObject *object)
     *tag = exact_int(object);
     if (*tag >= 0)
         return true;
+    if (object == Py_None && c->request->request.kind == RECEIVE) {
+        *tag = ANY_TAG;
+        return true;
+    }
     PyObject *answer = ask(c, "tag", "(O)", object);
     *tag = answer ? PyLong_AsLong(answer) : -1;
     Py_XDECREF(answer);
@@ -147,9 +151,13 @@ PyObject *call_start(Engine *self, PyObject *const *args, Py_ssize_t given)
 
 /* ---- Bytes whose length only the sender knows, with any tag ---- */
 
+/* In place of a dtype, so that these never pass for an array; see shm/dtypes.py. */
+enum { PICKLED = 255 };
+
 static bool address(Request *r, PyObject *peer, PyObject *tag)
 {
-    r->request.message.header.tag = PyLong_AsLong(tag);
+    r->request.message.header.tag = tag == Py_None ? ANY_TAG : PyLong_AsLong(tag);
+    r->request.message.header.dtype = PICKLED;
     return !PyErr_Occurred() && take_peer(r, (PyObject *[]){Py_None, peer});
 }
 
@@ -158,8 +166,10 @@ PyObject *call_send_bytes(Engine *self, PyObject *const *args, Py_ssize_t given)
     if (!takes_arguments("send_bytes", given, 3, 3))
         return NULL;
     call c = {.request = new_message(self, SEND, false)};
-    bool sent = c.request && address(c.request, args[1], args[2]) && take_payload(&c, args[0]) &&
-                completed(c.request);
+    bool sent = c.request && address(c.request, args[1], args[2]) && take_payload(&c, args[0]);
+    if (sent)
+        c.request->request.message.header.dtype = PICKLED;
+    sent = sent && completed(c.request);
     Py_XDECREF(c.request);
     return sent ? Py_NewRef(Py_None) : NULL;
 }
@@ -177,6 +187,54 @@ PyObject *call_recv_bytes(Engine *self, PyObject *const *args, Py_ssize_t given)
         result = Py_BuildValue("iN", m->peer, request_view(r, (piece){m->data, m->received.bytes}));
     Py_DECREF(r);
     return result;
+}
+
+/* ---- Looking for a message, and waiting for one of several requests ---- */
+
+PyObject *call_probe(Engine *self, PyObject *const *args, Py_ssize_t given)
+{
+    Request *r = takes_arguments("probe", given, 3, 3) ? new_message(self, RECEIVE, false) : NULL;
+    if (!r)
+        return NULL;
+    message *m = &r->request.message;
+    m->is_probe = true;
+    PyObject *name = PyUnicode_InternFromString("probe");
+    if (name)
+        Py_SETREF(r->operation, name);
+    if (args[2] != Py_None)
+        r->deadline_ns = clock_ns() + nanoseconds(PyFloat_AsDouble(args[2]));
+    PyObject *result = NULL;
+    if (!PyErr_Occurred() && address(r, args[0], args[1])) {
+        if (completed(r))
+            result = Py_BuildValue("iL", m->peer, (long long)m->received.tag);
+        else if (!PyErr_Occurred()) /* its time ran out */
+            result = Py_NewRef(Py_None);
+    }
+    Py_DECREF(r);
+    return result;
+}
+
+PyObject *call_await_any(Engine *self, PyObject *const *args, Py_ssize_t given)
+{
+    if (!takes_arguments("await_any", given, 2, 2))
+        return NULL;
+    Py_ssize_t count = PyTuple_Check(args[0]) ? PyTuple_GET_SIZE(args[0]) : 0;
+    if (!count)
+        return PyErr_Format(PyExc_TypeError, "expected a tuple of requests");
+    int64_t limit_ns = args[1] == Py_None ? 0 : 1 + nanoseconds(PyFloat_AsDouble(args[1]));
+    request **requests = PyMem_Calloc(count, sizeof *requests);
+    if (!requests)
+        return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
+        Request *r = (Request *)PyTuple_GET_ITEM(args[0], i);
+        if (PyObject_TypeCheck(r, &request_type) && r->engine == self)
+            requests[i] = &r->request;
+        else
+            PyErr_SetString(PyExc_TypeError, "expected requests of this engine");
+    }
+    int done = PyErr_Occurred() ? -1 : await_any(self, requests, count, limit_ns);
+    PyMem_Free(requests);
+    return done < 0 ? NULL : PyBool_FromLong(done);
 }
 
 /* ---- Messages whose payload Python has moved ---- */

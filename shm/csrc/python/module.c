@@ -36,31 +36,6 @@ static PyObject *core_rings_bytes(PyObject *Py_UNUSED(module), PyObject *args)
     return PyLong_FromSize_t(rings_bytes(size, ring_bytes));
 }
 
-/* Returns what is left of the budget, or a negative number if the value is not plain or too big. */
-static Py_ssize_t spend_on_plain(PyObject *value, Py_ssize_t budget)
-{
-    if (--budget < 0 || value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
-        PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value))
-        return budget;
-    if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
-        for (Py_ssize_t i = 0; budget >= 0 && i < PySequence_Fast_GET_SIZE(value); i++)
-            budget = spend_on_plain(PySequence_Fast_GET_ITEM(value, i), budget);
-        return budget;
-    }
-    if (!PyDict_CheckExact(value))
-        return -1;
-    PyObject *key, *entry;
-    for (Py_ssize_t position = 0; budget >= 0 && PyDict_Next(value, &position, &key, &entry);)
-        budget = spend_on_plain(entry, spend_on_plain(key, budget));
-    return budget;
-}
-
-static PyObject *core_is_plain(PyObject *Py_UNUSED(module), PyObject *value)
-{
-    enum { MOST_OBJECTS = 200 }; /* which also bounds the depth, and ends a cycle */
-    return PyBool_FromLong(spend_on_plain(value, MOST_OBJECTS) >= 0);
-}
-
 static PyObject *core_copy(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer to, from;

@@ -75,6 +75,15 @@ PyObject *request_view(Request *, piece);
 /* What each rank sent in a finished plan of strings. */
 PyObject *request_strings(Request *);
 
+/* ---- plain.c ---- */
+
+PyObject *core_is_plain(PyObject *module, PyObject *value);
+
+/* A plain value as a string of at most `most` bytes. NULL, with no exception, if it cannot be. */
+PyObject *plain_encode(PyObject *value, size_t most);
+PyObject *plain_decode(piece);
+bool is_plain_string(piece);
+
 /* ---- details.c ---- */
 
 PyObject *core_details(PyObject *module, PyObject *request);
@@ -88,6 +97,9 @@ bool run(Request *);
 /* 1 if the request is done, 0 if the time ran out, -1 if that raised. 0 ns is no limit.
  * `with_callbacks` has the background thread run the request's callbacks before it returns. */
 int await_request(Request *, int64_t limit_ns, bool with_callbacks);
+
+/* The same, until one of several asynchronous requests is done. */
+int await_any(Engine *, request *const *, size_t count, int64_t limit_ns);
 
 /* 1 if more might move, 0 if not, -1 if that raised. */
 int poll_engine(Engine *);
@@ -118,6 +130,9 @@ PyObject *engine_method_serve(Engine *, PyObject *none);
 
 #define OTHER_CALLS(X)                                                                             \
     X(all_gather_bytes, )                                                                          \
+    X(all_gather_plain, )                                                                          \
+    X(await_any, )                                                                                 \
+    X(probe, )                                                                                     \
     X(swap, )                                                                                      \
     X(run_task, )                                                                                  \
     X(send, )                                                                                      \

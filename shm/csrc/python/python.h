@@ -8,6 +8,7 @@
  *   messages.c     Engine's sends and receives
  *   arguments.c    takes arrays, ranks and operations, and has Python word what is wrong with them
  *   arrays.c       finds an array's memory; tensors.c does that for torch
+ *   plain.c         recognises and encodes small values of built-in types
  *   run.c          starts requests, waits for them, and takes the steps that need Python
  *
  * _core.pyi documents what Python sees.

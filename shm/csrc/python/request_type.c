@@ -235,6 +235,13 @@ static PyMethodDef methods[] = {
     {0},
 };
 
+static PyObject *request_hooks(Request *r, void *Py_UNUSED(closure))
+{
+    return Py_NewRef(r->engine->hooks);
+}
+
+static PyGetSetDef properties[] = {{"_hooks", (getter)request_hooks, NULL, NULL, NULL}, {0}};
+
 PyTypeObject request_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shm._core.Request",
     .tp_doc = "A collective, a send or a receive that an engine has been asked for.",
@@ -245,4 +252,5 @@ PyTypeObject request_type = {
     .tp_dealloc = (destructor)request_dealloc,
     .tp_free = PyObject_GC_Del,
     .tp_methods = methods,
+    .tp_getset = properties,
 };

@@ -271,6 +271,19 @@ int await_request(Request *r, int64_t limit_ns, bool with_callbacks)
     return result < 0 || !settle_finished(e) ? -1 : result;
 }
 
+int await_any(Engine *e, request *const *requests, size_t count, int64_t limit_ns)
+{
+    if (!enter(e))
+        return -1;
+    python_waiter w = waiter_for(e, owner_of(requests[0]));
+    w.base.others = requests;
+    w.base.other_count = count;
+    w.base.deadline_ns = limit_ns ? clock_ns() + limit_ns : 0;
+    int result = wait_with(e, &w);
+    leave(e);
+    return result < 0 || !settle_finished(e) ? -1 : result;
+}
+
 int poll_engine(Engine *e)
 {
     if (!enter(e))
@@ -370,6 +383,10 @@ static bool run_here(Request *r, Request *holder)
     request *position = holder ? &holder->request : NULL;
     python_waiter w = waiter_for(e, r);
     w.base.takes_callbacks &= !holder; /* or another thread's would interleave */
+    if (r->request.kind == RECEIVE) {
+        r->request.message.outlasts_engine = !e->closed;
+        w.base.deadline_ns = r->deadline_ns; /* only a probe has one */
+    }
     r->request.background = false;
     push_frame(r);
 

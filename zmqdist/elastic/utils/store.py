@@ -33,7 +33,9 @@ def store_timeout(store: Any, timeout: Timeout) -> Iterator[None]:
             store.set_timeout(before)
 
 
-def get_all(store: Any, rank: int, prefix: str, size: int) -> list[bytes]:
+def get_all(
+    store: Any, rank: int, prefix: str, size: int | None = None, *, world_size: int | None = None
+) -> list[bytes]:
     """Read one key for each rank. Every rank must call this.
 
     Args:
@@ -41,6 +43,7 @@ def get_all(store: Any, rank: int, prefix: str, size: int) -> list[bytes]:
         rank: This process's rank.
         prefix: The keys are this text followed by 0, 1, and so on.
         size: The number of ranks.
+        world_size: torch's name for `size`. Give one of the two.
 
     Returns:
         The values, in rank order.
@@ -48,6 +51,9 @@ def get_all(store: Any, rank: int, prefix: str, size: int) -> list[bytes]:
     Raises:
         DistStoreError: A rank did not arrive within the timeout.
     """
+    if (size is None) == (world_size is None):
+        raise TypeError("get_all needs either size or world_size")
+    size = size or world_size or 0
     values = [store.get(f"{prefix}{other}") for other in range(size)]
     store.set(f"{prefix}{rank}.FIN", b"FIN")
     if rank == 0:

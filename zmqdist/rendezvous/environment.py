@@ -1,0 +1,60 @@
+"""Reads a process's place in its job from the variables of mpiexec or SLURM."""
+
+import contextlib
+import os
+import socket
+import struct
+from typing import NamedTuple
+
+from zmqdist.base.units import to_whole, variable
+
+
+class Launcher(NamedTuple):
+    name: str
+    rank: int
+    size: int
+    local_rank: int | None
+    is_on_one_host: bool
+    job: str
+    """The same in all ranks of one job, and different in other jobs on this host."""
+
+
+def find_launcher() -> Launcher | None:
+    """mpiexec comes first, since it may run inside a SLURM job, whose variables it passes on."""
+    rank, size = _number("OMPI_COMM_WORLD_RANK"), _number("OMPI_COMM_WORLD_SIZE")
+    if rank is not None and size:
+        one_host = _number("OMPI_COMM_WORLD_LOCAL_SIZE") in (None, size)
+        job = variable("PMIX_NAMESPACE") or variable("OMPI_MCA_ess_base_jobid") or str(os.getppid())
+        return Launcher("mpiexec", rank, size, _number("OMPI_COMM_WORLD_LOCAL_RANK"), one_host, job)
+
+    rank, size = _number("PMI_RANK"), _number("PMI_SIZE")
+    by_srun = variable("SLURM_PROCID") and not variable("MPI_LOCALNRANKS")  # it sets those two too
+    if rank is not None and size and not by_srun:
+        one_host = _number("MPI_LOCALNRANKS") in (None, size)
+        job = str(_process_manager())
+        return Launcher("mpiexec", rank, size, _number("MPI_LOCALRANKID"), one_host, job)
+
+    rank, size = _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_NTASKS")
+    # A batch script has these variables as well, but is only one process.
+    is_batch_script = variable("ENVIRONMENT") == "BATCH" and not variable("SLURM_STEP_ID")
+    if rank is not None and size and not is_batch_script:
+        one_host = (_number("SLURM_STEP_NUM_NODES") or _number("SLURM_NNODES") or 1) == 1
+        job = f"{variable('SLURM_JOB_ID')}.{variable('SLURM_STEP_ID')}"
+        return Launcher("SLURM", rank, size, _number("SLURM_LOCALID"), one_host, job)
+    return None
+
+
+def _number(name: str) -> int | None:
+    text = variable(name)
+    return None if text is None else to_whole(text, name)
+
+
+def _process_manager() -> int:
+    """MPICH has no variable for the job, but one process has made every rank's `PMI_FD`.
+
+    That is usually the parent, but not if a wrapper script has started Python.
+    """
+    with contextlib.suppress(OSError), socket.fromfd(_number("PMI_FD") or -1, 0, 0) as connection:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return int(struct.unpack("iii", credentials)[0])
+    return os.getppid()
