@@ -14,6 +14,7 @@ LIBRARIES = {  # as worker.py calls them
     "zmqdist": "numpy",
     "zmq transport": "numpy",
     "copy": "numpy",
+    "dist.empty": "shared",
     "tensors": "tensors",
     "torch.distributed": "zmqdist",
     "null backend": "null",
@@ -71,6 +72,9 @@ class Contender:
     def measure(self):
         """Seconds for each call of a batch, on the slowest rank."""
         return max(self._order("measure", self._repeats))
+
+    def measure_on_fresh_data(self):
+        return max(self._order("measure on fresh data", self._repeats))
 
     def close(self):
         for rank in self._ranks:

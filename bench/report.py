@@ -21,6 +21,8 @@ MPIS = ("Open MPI", "MPICH")
 def figure(value, unit="s"):
     if unit == "B":
         return format_bytes(int(value))
+    if unit == "count":
+        return f"{value:,.0f}"
     if unit == "%":
         return f"{value:.1%}"
     scale, name = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "µs")
@@ -45,10 +47,22 @@ def everyday_ratios(medians):
     }
 
 
+def shared_ratios(medians):
+    mpi = min(medians[name] for name in MPIS)
+    return {
+        "ordinary vs MPI": mpi / medians["zmqdist"],
+        "dist.empty vs MPI": mpi / medians["dist.empty"],
+        "dist.empty vs ordinary": medians["zmqdist"] / medians["dist.empty"],
+    }
+
+
+RATIOS = {"everyday": everyday_ratios, "shared": shared_ratios, "fresh": shared_ratios}
+
+
 def markdown(rows):
     names = list(dict.fromkeys(["zmqdist"] + [name for row in rows for name in row["medians"]]))
     table = rows[0]["table"]
-    by_row = [(everyday_ratios if table == "everyday" else ratios)(r["medians"]) for r in rows]
+    by_row = [RATIOS.get(table, ratios)(row["medians"]) for row in rows]
     peers = list(dict.fromkeys(peer for each in by_row for peer in each))
     lines = [["", *names, *peers]]
     lines.append(["---"] + ["--:"] * (len(names) + len(peers)))
@@ -59,7 +73,7 @@ def markdown(rows):
             + [figure(medians[name], row["unit"]) if name in medians else "" for name in names]
             + [times(each[peer]) if peer in each else "" for peer in peers]
         )
-    if table in ("grid", "oversubscribed", "everyday"):
+    if table in ("grid", "oversubscribed", *RATIOS):
         means = [statistics.geometric_mean(e[peer] for e in by_row if peer in e) for peer in peers]
         lines.append(
             ["**geometric mean**", *[""] * len(names), *(f"**{times(m)}**" for m in means)]

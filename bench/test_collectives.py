@@ -16,12 +16,13 @@ OTHERS = [
         for n in (64 * KIB, 16 * MIB)
     ],
     ("all_gather_values", 0),
+    ("all_reduce_value", 0),
 ]
 
 
 @pytest.fixture
 def cell(race, contender):
-    def run(table, operation, size, ranks, names):
+    def run(table, operation, size, ranks, names, how="measure"):
         for name in names:
             if name == "copy":  # of the bytes that one rank ends up with
                 contender(name, ranks).prepare(
@@ -30,7 +31,7 @@ def cell(race, contender):
             else:
                 contender(name, ranks).prepare(operation, size)
         row = f"{operation} {format_bytes(size)}" if size else operation
-        measures = {name: contender(name, ranks).measure for name in names}
+        measures = {name: getattr(contender(name, ranks), how) for name in names}
         race(table, row, measures, operation=operation, size=size)
 
     return run
@@ -50,3 +51,18 @@ def test_grid_with_4_ranks(cell, operation, size):
 @pytest.mark.parametrize(("operation", "size"), OTHERS)
 def test_other_operations(cell, operation, size):
     cell("others", operation, size, 2, ["zmqdist", "Open MPI", "MPICH"])
+
+
+@pytest.mark.parametrize("size", SIZES[2:])
+@pytest.mark.parametrize("operation", ["all_reduce", "broadcast"])
+@pytest.mark.parametrize(
+    ("table", "how"), [("shared", "measure"), ("fresh", "measure_on_fresh_data")]
+)
+def test_shared_arrays(cell, table, how, operation, size):
+    cell(table, operation, size, 2, ["zmqdist", "dist.empty", "Open MPI", "MPICH"], how)
+
+
+@pytest.mark.parametrize("operation", ["all_gather", "all_to_all", "halo"])
+def test_other_calls_on_fresh_data(cell, operation):
+    names = ["zmqdist", "dist.empty", "Open MPI", "MPICH"]
+    cell("fresh", operation, 4 * MIB, 2, names, "measure_on_fresh_data")

@@ -11,17 +11,25 @@ def step_times():
     import torch.distributed as dist
     from torch.nn.parallel import DistributedDataParallel
 
+    def communicate_nothing(state, bucket):
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
     torch.set_num_threads(1)
     dist.init_process_group("zmqdist")
     steps, inputs = {}, torch.randn(32, 1024, generator=torch.manual_seed(dist.get_rank()))
     for name, group in (
         ("zmqdist", dist.group.WORLD),
         ("gloo", dist.new_group(backend="gloo")),
+        ("silent hook", dist.group.WORLD),
         ("alone", None),
     ):
         torch.manual_seed(0)
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4)))
         model = DistributedDataParallel(model, process_group=group) if group else model
+        if name == "silent hook":
+            model.register_comm_hook(None, communicate_nothing)
         steps[name] = model, torch.optim.SGD(model.parameters(), lr=0.01)
 
     def seconds(model, optimizer, repeats=5):
@@ -41,6 +49,6 @@ def step_times():
 
 def test_ddp_step(race, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    times = zmqdist.launch(step_times, 2)[0]  # the three take turns inside one job
+    times = zmqdist.launch(step_times, 2)[0]  # they take turns inside one job
     measures = {name: lambda seconds=seconds: seconds for name, seconds in times.items()}
     race("ddp", "4 x Linear(1024, 1024), batch 32, 2 ranks", measures, rounds=1)

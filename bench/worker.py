@@ -2,7 +2,7 @@
 
     worker.py LIBRARY SOCKET
 
-LIBRARY is "mpi"; zmqdist on "numpy" or on "tensors"; or a backend of torch.distributed.
+LIBRARY is "mpi"; zmqdist on "numpy", "shared" or "tensors"; or a backend of torch.distributed.
 It imports only numpy and its own library, so that it runs in the MPI environments too. Every
 library is called the same way, in a loop: through a `functools.partial` with positional arguments,
 or through a small function where a step takes several calls.
@@ -20,8 +20,8 @@ import numpy as np
 class Distributed:
     """zmqdist and torch.distributed, which share their API."""
 
-    def __init__(self, dist, wrap, backend="gloo"):
-        self.dist, self.wrap = dist, wrap
+    def __init__(self, dist, wrap, backend="gloo", empty=np.empty):
+        self.dist, self.wrap, self.empty = dist, wrap, empty
         dist.init_process_group(backend)
         self.rank, self.size, self.barrier = dist.get_rank(), dist.get_world_size(), dist.barrier
 
@@ -52,6 +52,9 @@ class Distributed:
 
     def values(self, value):
         return partial(self.dist.all_gather_values, value)
+
+    def sum_value(self, value):
+        return partial(self.dist.all_reduce_value, value)
 
     def async_all_reduce(self, array):
         all_reduce, array = self.dist.all_reduce, self.wrap(array)
@@ -88,6 +91,8 @@ class Distributed:
 
 
 class Mpi:
+    empty = staticmethod(np.empty)
+
     def __init__(self):
         from mpi4py import MPI
 
@@ -121,6 +126,9 @@ class Mpi:
         return partial(self.world.allgather, value)
 
     all_gather_object = values
+
+    def sum_value(self, value):
+        return partial(self.world.allreduce, value)
 
     def async_all_reduce(self, array):
         all_reduce, in_place = self.world.Iallreduce, self.in_place
@@ -162,10 +170,11 @@ def register_null_backend(torch):
 def connect(library):
     if library == "mpi":
         return Mpi()
-    if library == "numpy":
+    if library in ("numpy", "shared"):
         import zmqdist
 
-        return Distributed(zmqdist, lambda array: array)
+        empty = zmqdist.empty if library == "shared" else np.empty
+        return Distributed(zmqdist, lambda array: array, empty=empty)
     import torch
     import torch.distributed
 
@@ -183,11 +192,22 @@ def pattern(rank, count):
     return np.resize(np.arange(8191, dtype=np.float32), count) + rank
 
 
-def prepare(library, operation, size):
-    """The calls to repeat, after checking their results once. `size` is one piece's bytes."""
+def allocated(library, contents):
+    array = library.empty(contents.shape, contents.dtype)
+    array[:] = contents
+    return array
+
+
+def prepare(library, operation, size, inputs):
+    """The calls to repeat, after checking their results once. `size` is one piece's bytes.
+
+    The arrays that the calls read are added to `inputs`.
+    """
     rank, ranks, count = library.rank, library.size, size // 4
     others = range(ranks)
-    array = pattern(rank, count)
+    pieces = ranks if operation in ("reduce_scatter", "all_to_all") else 1
+    array = allocated(library, pattern(rank, count * pieces))
+    inputs.append(array)
     record = {"rank": rank, "loss": 0.25, "name": "step"}
     match operation:
         case "barrier":
@@ -210,6 +230,10 @@ def prepare(library, operation, size):
         case "all_gather_values" | "all_gather_object":
             call = (library.values if "values" in operation else library.all_gather_object)(record)
             assert [value["rank"] for value in call()] == list(others)
+            return [call]
+        case "all_reduce_value":
+            call = library.sum_value(rank + 0.5)
+            assert call() == ranks**2 / 2
             return [call]
         case "broadcast":
             calls = [library.broadcast(array, root) for root in others]
@@ -238,10 +262,9 @@ def prepare(library, operation, size):
         case "all_gather" | "all_gather_list":
             expected = np.concatenate([pattern(other, count) for other in others])
         case "reduce_scatter" | "all_to_all":
-            array = pattern(rank, count * ranks)
             mine = [np.split(pattern(other, count * ranks), ranks)[rank] for other in others]
             expected = sum(mine) if operation == "reduce_scatter" else np.concatenate(mine)
-    output = np.zeros_like(expected)
+    output = allocated(library, np.zeros_like(expected))
     call = getattr(library, operation)(output, array)
     call()
     assert np.array_equal(output, expected)
@@ -259,14 +282,29 @@ def seconds_per_call(library, calls, repeats):
     return (time.perf_counter() - start) / len(sequence)
 
 
+def seconds_on_fresh_data(library, calls, repeats, inputs):
+    """Each rank writes its input anew before every call, which is not timed."""
+    total = 0.0
+    for number, call in enumerate(calls * repeats):
+        for array in inputs:
+            array.fill(number)
+        library.barrier()
+        start = time.perf_counter()
+        call()
+        total += time.perf_counter() - start
+    return total / (len(calls) * repeats)
+
+
 def main():
-    library, calls = connect(sys.argv[1]), []
+    library, calls, inputs = connect(sys.argv[1]), [], []
     with Client(sys.argv[2]) as conductor:
         while order := conductor.recv():
             if order[0] == "prepare":
-                del calls[:]
-                calls += prepare(library, *order[1:])
+                del calls[:], inputs[:]
+                calls += prepare(library, *order[1:], inputs)
                 conductor.send(None)
+            elif order[0] == "measure on fresh data":
+                conductor.send(seconds_on_fresh_data(library, calls, order[1], inputs))
             else:
                 conductor.send(seconds_per_call(library, calls, order[1]))
 

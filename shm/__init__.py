@@ -5,13 +5,14 @@ This package imports neither zmq nor zmqdist.
 segment.py   `Segment`, a piece of shared memory that does not outlive its users
 claim.py     the file locks that tell a live process's segments from a dead one's
 cgroup.py    a container's limits on memory and CPU time
+arena.py     memory of one process's own that its peers can map, for `zmqdist.empty`
 pool.py      reusable segments that one process lends to another, for RPC
 exchange.py  `Exchange`, blocking collectives for programs that use this package alone
 _core.pyi    what the C extension offers to Python
 requests.py  what Python may know about one of the engine's requests
 dtypes.py    describes unusual numpy dtypes to the C extension
 csrc/        the C extension:
-  core/        the layout of shared memory, rounds, rings, sleeping, and the tuned sizes
+  core/        the layout of shared memory, rounds, rings, sleeping, direct access, tuned sizes
   kernels/     the copy and reduction loops
   engine/      requests, their queues, and who makes progress on them
   python/      the bindings

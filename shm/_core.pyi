@@ -23,8 +23,11 @@ def choose_vectors(portable: bool, /) -> None: ...
 def vector_level() -> str:
     """The copy and reduce loops in use: "avx2" or "portable"."""
 
-def rings_bytes(size: int, ring_bytes: int, /) -> int:
-    """The zeroed memory that the eager rings among `size` ranks need."""
+def rings_bytes(size: int, ring_bytes: int, /) -> tuple[int, int]:
+    """For the eager rings among `size` ranks: the memory to reserve at first, and that to map."""
+
+def adopt_arena(memory: Any, fd: int, /) -> None:
+    """Let peers reach arrays in this mapping of the file `fd`. Both must last for ever."""
 
 def is_plain(value: object, /) -> bool:
     """Whether it is a small tree of built-in values, for which plain `pickle` is enough."""
@@ -68,7 +71,7 @@ class Engine(Generic[_W]):
     """One rank's collectives and messages in one group. Any thread may use it.
 
     The memory starts as zeros, and holds `board_bytes`, then `rings_bytes`, then a bulk ring for
-    each ordered pair of ranks. Each of those is reserved in the file `fd` before its first use.
+    each ordered pair of ranks. Each ring is reserved in the file `fd` before its first use.
     An `external` engine shares no memory, and leaves all transport to its hooks.
 
     `checks` convert unusual arguments and raise for wrong ones. `hooks` do the rest of what needs
@@ -80,7 +83,8 @@ class Engine(Generic[_W]):
     failure() -> exception
         Why the engine has ended, for a request that was aborted or refused.
     explain(request), explain_message(request) -> exception
-        The ranks' calls differ. The first may use `swap`.
+        The ranks' calls differ, or a send has found no memory for its ring. The first may use
+        `swap`.
     carry(request) -> exception or None
         Move the `pieces` of a collective, if they are below `external_below` or the engine is
         external. It may use `swap`.
@@ -124,6 +128,9 @@ class Engine(Generic[_W]):
         first_round: int = 0,
         traced: bool = False,
         external: bool = False,
+        direct_from: int = ...,
+        kernel_from: int = ...,
+        fan_in: int = 0,
     ) -> Engine[_W]: ...
     @property
     def ended(self) -> bool: ...
@@ -311,4 +318,7 @@ class Engine(Generic[_W]):
         """The source and tag of the first few messages that no receive has asked for."""
 
     def carried(self) -> tuple[tuple[int, int], ...]:
-        """Collectives and their bytes: by `carry`, through the mailboxes, and through the slots."""
+        """Calls and their bytes: by `carry`, mailboxes, slots, arenas and the kernel.
+
+        The first three count collectives only, and the last two count sends as well.
+        """

@@ -240,7 +240,7 @@ class Exchange:
 
     def carried(self) -> tuple[tuple[int, int], ...]:
         """Calls and bytes by `Hooks.carry`, through the mailboxes, and through the slots."""
-        return self._engine.carried()
+        return self._engine.carried()[:3]
 
     def _checked(self, rank: int) -> int:
         if not 0 <= rank < self._size:

@@ -66,6 +66,8 @@ class Message(_Details):
     """Identifies a payload that travels outside the engine."""
     is_external: bool
     """A receive whose header has come, and whose payload is on its way outside the engine."""
+    direct_method: int
+    """1 if the receiver reads the payload from the sender's arena, 2 if through the kernel."""
 
 
 def details(request: _core.Request) -> Collective | Message:

@@ -23,6 +23,9 @@ TRANSPORTS = {
             "stream_from": 16384,
             "eager_ring": 256,
             "bulk_ring": 4096,
+            "direct_from": 2048,
+            "kernel_from": 8192,
+            "fan_in": 2,
         },
     ),
 }

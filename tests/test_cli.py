@@ -53,7 +53,7 @@ def test_bench_prints_a_row_for_each_size(capsys):
         ("run --keepgoing a.py", "did you mean --keep-going?"),
         ("info --nproc=2", "did you mean --nprocs?"),
         ("run -np 2 python a.py", "leave that word out"),
-        ("run --nproc-per-node=99 a.py", "from 1 to 64"),
+        ("run --nproc-per-node=999 a.py", "from 1 to 512"),
     ],
 )
 def test_a_slip_on_the_command_line_gets_advice(capsys, words, advice):

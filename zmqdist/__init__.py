@@ -49,7 +49,7 @@ _NAMES_BY_MODULE = {
         "scatter_object_list send_object_list"
     ),
     "api.debugging": "breakpoint",
-    "api.shared_arrays": "share shared_empty",
+    "api.shared_arrays": "empty share shared_empty",
     "launcher.functions": "launch spawn start",
     "launcher.ranks": "Ranks",
     "rpc.legacy": "get_worker_id init_model_parallel join_rpc sync_rpc",

@@ -55,6 +55,7 @@ from zmqdist.api.p2p import isend as isend
 from zmqdist.api.p2p import probe as probe
 from zmqdist.api.p2p import recv as recv
 from zmqdist.api.p2p import send as send
+from zmqdist.api.shared_arrays import empty as empty
 from zmqdist.api.shared_arrays import share as share
 from zmqdist.api.shared_arrays import shared_empty as shared_empty
 from zmqdist.api.subgroups import new_group as new_group

@@ -96,10 +96,11 @@ def reduced(op, pieces):
 class Buffer:
     """An array in some layout, inside memory whose other bytes must stay as they are."""
 
-    def __init__(self, contents, layout):
+    def __init__(self, contents, layout, empty=np.empty):
         self._shape, self._dtype, self._layout = contents.shape, contents.dtype, layout
         room = contents.nbytes * (2 if layout == "stepped" else 1)
-        self._memory = np.full(room + 2 * _MARGIN, 0xA5, np.uint8)
+        self._memory = empty(room + 2 * _MARGIN, np.uint8)
+        self._memory[:] = 0xA5
         self.array = self._view(self._memory)
         self.array[...] = self._contents = contents
 
@@ -142,6 +143,8 @@ class Case:
     seed: int = 0
     async_op: bool = False
     wrap: Callable = lambda array: array
+    empty: Callable = np.empty
+    """Allocates the arrays."""
 
     def check(self, group=None):
         self.start(group)()
@@ -179,12 +182,12 @@ class _Run:
         return values(self.case.dtype, shape, self.case.seed, source, to)
 
     def input(self, contents, expected=None):
-        self.buffers.append((Buffer(contents, self.case.layouts[0]), expected))
+        self.buffers.append((Buffer(contents, self.case.layouts[0], self.case.empty), expected))
         return self.case.wrap(self.buffers[-1][0].array)
 
     def output(self, expected):
         junk = values(self.case.dtype, expected.shape, -7)
-        self.buffers.append((Buffer(junk, self.case.layouts[1]), expected))
+        self.buffers.append((Buffer(junk, self.case.layouts[1], self.case.empty), expected))
         return self.case.wrap(self.buffers[-1][0].array)
 
     def total(self, to=0, stretch=None):

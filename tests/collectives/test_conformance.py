@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import resource
 
 import numpy as np
 import pytest
@@ -176,15 +177,22 @@ def test_the_portable_loops_equal_numpy(monkeypatch):
 
 
 @pytest.mark.slow
-def test_sixty_four_ranks_equal_numpy():
+@pytest.mark.timeout(600)
+def test_hundreds_of_ranks_equal_numpy_with_1024_descriptors():
     def rank():
         for operation in OPERATIONS:
-            Case(operation, (3,), root=63, uneven=True).check()
+            Case(operation, (3,), root=255, uneven=True).check()
         for operation in ("all_reduce", "broadcast", "all_to_all_single"):
-            Case(operation, (1100 if "to" in operation else 40_000,), root=17).check()
-        return dist.get_rank()
+            Case(operation, (11 if "to" in operation else 40_000,), root=17).check()
+        own, size = dist.get_rank(), dist.get_world_size()
+        dist.send_value(own, (own + 1) % size)
+        return (dist.recv_value() + 1) % size
 
-    assert dist.launch(rank, 64, timeout=110) == list(range(64))
+    def launch_with_the_usual_limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        return dist.launch(rank, 256)
+
+    assert dist.launch(launch_with_the_usual_limit, 1) == [list(range(256))]
 
 
 def random_case(choose):

@@ -93,7 +93,7 @@ def test_a_timeout_ends_the_job_and_names_the_ranks_that_had_not_finished(tmp_pa
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: dist.launch(print, 0), ValueError, "from 1 to 64"),
+        (lambda: dist.launch(print, 0), ValueError, "from 1 to 512"),
         (lambda: dist.launch(print, 2.0), TypeError, "integer"),
         (lambda: dist.launch(2, print), TypeError, "fn must be callable"),
         (lambda: dist.launch(print, 1, "text"), TypeError, "args must be a tuple"),

@@ -184,9 +184,9 @@ def test_a_program_that_cannot_start_says_why(box):
         (["run"], "name a script"),
         (["run", "-n", "2", "-m"], "name a script"),
         (["run", "-n", "2", "absent.py"], "there is no script 'absent.py'"),
-        (["run", "-n", "0", __file__], "from 1 to 64, not 0"),
-        (["run", "-n", "65", __file__], "from 1 to 64, not 65"),
-        (["run", "-n", "two", __file__], "from 1 to 64, not two"),
+        (["run", "-n", "0", __file__], "from 1 to 512, not 0"),
+        (["run", "-n", "513", __file__], "from 1 to 512, not 513"),
+        (["run", "-n", "two", __file__], "from 1 to 512, not two"),
         (["run", "--keep", __file__], "did you mean --keep-going?"),
     ],
 )

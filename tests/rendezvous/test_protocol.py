@@ -9,6 +9,7 @@ import zmqdist as dist
 from tests.polling import eventually
 from zmqdist.rendezvous import protocol
 from zmqdist.rendezvous.init_method import RendezvousParams
+from zmqdist.rendezvous.log import Log
 from zmqdist.rendezvous.protocol import Rendezvous
 
 ELSEWHERE = """
@@ -41,7 +42,8 @@ def elsewhere(script, master):
 
 
 def entries(store):
-    return sum(key.rpartition("/")[2].isdigit() for key in store.list_keys())
+    names = (key.removesuffix("/log") for key in store.list_keys() if key.endswith("/log"))
+    return sum(len(Log(store, name).read()) for name in names)
 
 
 def join(store, rank, size, seconds=20):

@@ -131,7 +131,7 @@ def test_release_lets_go_of_the_memory_for_good():
     ("changes", "message"),
     [
         ({"rank": 2}, "no rank 2"),
-        ({"names": tuple(range(65))}, "at most 64"),
+        ({"names": tuple(range(513))}, "at most 512"),
         ({"mailbox_bytes": 33}, "multiples of 32"),
         ({"slot_bytes": 32}, "a slot must hold"),
         ({"slot_bytes": 2**62}, "smaller than board_bytes"),
@@ -145,7 +145,7 @@ def test_a_board_that_cannot_work_is_refused(changes, message):
         shm.Exchange(**{"memory": mmap.mmap(-1, 2**16), **usual, **changes})
 
 
-@pytest.mark.parametrize("sizes", [(0, 64, 64), (65, 64, 64), (2, -64, 64), (2, 64, 2**62)])
+@pytest.mark.parametrize("sizes", [(0, 64, 64), (513, 64, 64), (2, -64, 64), (2, 64, 2**62)])
 def test_board_bytes_refuses_nonsense(sizes):
-    with pytest.raises(ValueError, match="1 to 64 ranks"):
+    with pytest.raises(ValueError, match="1 to 512 ranks"):
         shm.board_bytes(*sizes)

@@ -142,7 +142,7 @@ def test_a_huge_world_or_group_is_refused_before_its_ranks_are_listed():
         lambda: dist.ProcessGroup(dist.HashStore(), 0, 10**15),
         lambda: dist.rpc.init_rpc("worker", rank=0, world_size=10**15),
     ):
-        with pytest.raises(ValueError, match="at most 64 ranks on a host"):
+        with pytest.raises(ValueError, match="at most 512 ranks on a host"):
             refuse()
     dist.init_process_group(rank=0, world_size=1)
     with pytest.raises(ValueError, match="ranks must be distinct and below 1"):

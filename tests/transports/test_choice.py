@@ -100,7 +100,7 @@ def test_a_blank_variable_means_the_default(monkeypatch):
 def test_the_table_gives_every_group_sizes_that_the_core_takes(free):
     for ranks in range(1, shm.MAX_RANKS + 1):
         for earlier_groups in (0, 1, 5, 100):
-            sizes = tuning.sizes_for(ranks, 0, tuning.budget_for(earlier_groups, free))
+            sizes = tuning.sizes_for(ranks, 0, tuning.budget_for(ranks, earlier_groups, free))
             assert sizes.slot >= max(sizes.mailbox, 32 * ranks)
             assert sizes.mailbox >= 1024  # a mismatch is described through it
             assert sizes.mailbox % 32 == sizes.slot % 32 == 0

@@ -7,7 +7,7 @@ p2p.py            sends and receives of arrays, and `probe`
 waiting.py        waiting for several asynchronous calls
 values.py         collectives and messages on Python objects, which return their results
 objects.py        torch's forms of those, which fill lists
-shared_arrays.py  arrays that all ranks map
+shared_arrays.py  arrays in shared memory: one for all ranks, or one of a rank's own
 backends.py       what programs written for torch ask about backends and launchers
 debugging.py      `breakpoint`
 """

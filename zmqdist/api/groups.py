@@ -334,13 +334,14 @@ def transport_stats(group: Group = None) -> dict[str, dict[str, int]]:
     """Count this rank's collectives so far, and their payloads, for each transport.
 
     A call counts the bytes that this rank put in or, if it put in none, those that it got.
+    "direct" and "cma" count this rank's sends too, and are listed only once they have been used.
 
     Args:
         group: The group to use; the default group if None.
 
     Returns:
-        A dict with the keys "zmq", "mailbox" and "segment". Each value is a dict of "calls" and
-        "bytes".
+        A dict with the keys "zmq", "mailbox", "segment", "direct" and "cma". Each value is a dict
+        of "calls" and "bytes".
 
     Raises:
         ValueError: This rank is not in the group, or there is no default group.
@@ -352,4 +353,18 @@ def transport_stats(group: Group = None) -> dict[str, dict[str, int]]:
         {'calls': 1, 'bytes': 32}
     """
     carried = zip(TRANSPORTS, require_member(group).communicator.carried(), strict=True)
-    return {transport: {"calls": calls, "bytes": size} for transport, (calls, size) in carried}
+    return _Stats(
+        (transport, {"calls": calls, "bytes": size})
+        for transport, (calls, size) in carried
+        if calls or transport not in _LISTED_ONCE_USED
+    )
+
+
+_LISTED_ONCE_USED = ("direct", "cma")  # so that programs which compare the whole dict keep working
+
+
+class _Stats(dict[str, dict[str, int]]):
+    def __missing__(self, transport: str) -> dict[str, int]:
+        if transport not in _LISTED_ONCE_USED:
+            raise KeyError(transport)
+        return {"calls": 0, "bytes": 0}

@@ -1,20 +1,26 @@
-"""Arrays that all ranks map: one physical copy, which lasts as long as any array refers to it."""
+"""Arrays in shared memory, which last as long as any view of them does."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import operator
+import os
+import resource
+import sys
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 import shm
+from shm.arena import Arena
 from shm.dtypes import BFLOAT16
 from zmqdist.api.groups import Group, find_for
 from zmqdist.base.arrays import Array, as_array, dtype_name
-from zmqdist.base.units import format_bytes
+from zmqdist.base.units import GIB, format_bytes, to_whole, variable
 from zmqdist.errors import DistBackendError, MismatchError, name_ranks
 from zmqdist.process_group import checks
 from zmqdist.process_group.member import Member
@@ -22,6 +28,10 @@ from zmqdist.process_group.object_exchange import all_gather
 from zmqdist.process_group.single_host import SingleHostCommunicator
 
 _Layout = tuple[tuple[int, ...], np.dtype[Any]]
+_ADDRESS_SPACE_FOR_ARENAS = 4096 * GIB  # each group maps those of all its ranks
+_arenas: dict[int, Arena] = {}
+"""By process id, since a forked child needs its own."""
+_arenas_lock = threading.RLock()
 
 
 def share(array: Any, src: int = 0, group: Group = None) -> Any:
@@ -90,13 +100,7 @@ def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) ->
     """
     if not (member := find_for("shared_empty", group)):
         return None
-    dimensions = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-    if any(length < 0 for length in dimensions):
-        raise ValueError(f"shared_empty: the shape {dimensions} has a negative length")
-    name = str(dtype).removeprefix("torch.")
-    known = BFLOAT16 if name == "bfloat16" else np.dtype(name if name != str(dtype) else dtype)
-    sample = as_array(np.empty(0, known), "shared_empty: the array")
-    layout = (dimensions + sample.shape[1:], sample.dtype)  # a dtype such as "3f4" adds axes
+    layout = _layout("shared_empty", shape, dtype)
 
     def task() -> Array:
         layouts = all_gather(member, "shared_empty", layout)
@@ -107,6 +111,66 @@ def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) ->
         return _map(member, "shared_empty", layout, 0, source=None, writable=True)
 
     return _run(member, "shared_empty", task)
+
+
+def empty(shape: int | Iterable[int], dtype: Any = "float64") -> Any:
+    """Make an array of this rank's own, in memory that the other ranks can reach directly.
+
+    Large collectives and messages on such arrays, or on contiguous parts of them, are faster, and
+    give the same results. This call is local, and needs no group. The memory is freed with the
+    array's last view. A forked child shares it, instead of getting a copy.
+
+    Args:
+        shape: The array's shape.
+        dtype: A numpy dtype or its name; or a torch dtype, to get a tensor.
+
+    Returns:
+        A numpy array or a CPU tensor, whose contents are not defined.
+
+    Raises:
+        DistBackendError: The array does not fit in shared memory.
+
+    Example:
+        >>> gradients = dist.empty(100_000, "float32")
+        >>> gradients[:] = 1
+        >>> dist.all_reduce(gradients)  # on two ranks
+        >>> float(gradients[0])
+        2.0
+    """
+    is_torchs = type(dtype).__module__ == "torch"
+    dimensions, known = _layout("empty", shape, f"V{dtype.itemsize}" if is_torchs else dtype)
+    size = math.prod(dimensions) * known.itemsize
+    try:
+        memory = _arena(os.getpid()).allocate(size)
+    except OSError as error:
+        raise _shortage(size, error.strerror) from None
+    if not is_torchs:
+        return _usable(np.ndarray(dimensions, known, buffer=memory))
+    torch = sys.modules["torch"]
+    storage = torch.from_numpy(memory).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, dimensions)
+
+
+def _arena(pid: int) -> Arena:
+    """It is larger than all of shared memory, so that gaps between arrays rarely matter."""
+    with _arenas_lock:
+        if pid not in _arenas:
+            ranks = to_whole(variable("LOCAL_WORLD_SIZE") or "1", "LOCAL_WORLD_SIZE")
+            machine = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+            size = min(2 * machine, _ADDRESS_SPACE_FOR_ARENAS // max(ranks, 1))
+            limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+            _arenas[pid] = Arena(size if limit < 0 else min(size, limit // (2 * max(ranks, 2))))
+        return _arenas[pid]
+
+
+def _layout(operation: str, shape: int | Iterable[int], dtype: Any) -> _Layout:
+    dimensions = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    if any(length < 0 for length in dimensions):
+        raise ValueError(f"{operation}: the shape {dimensions} has a negative length")
+    name = str(dtype).removeprefix("torch.")
+    known = BFLOAT16 if name == "bfloat16" else np.dtype(name if name != str(dtype) else dtype)
+    sample = as_array(np.empty(0, known), f"{operation}: the array")
+    return dimensions + sample.shape[1:], sample.dtype  # a dtype such as "3f4" adds axes
 
 
 def _run(member: Member, operation: str, task: Callable[[], Array]) -> Any:
@@ -162,14 +226,19 @@ def _map(
 
 
 def _reserve(segment: shm.Segment, size: int) -> None:
-    free = shm.free_bytes()
     with contextlib.suppress(OSError):
-        if size <= free:
+        if size <= shm.free_bytes():
             segment.reserve(0, size)
             return
-    raise DistBackendError(
-        f"the array needs {format_bytes(size)} ({size:,} bytes) of shared memory, but this "
-        f"process has {format_bytes(free)} free; in Docker, raise --shm-size or --memory"
+    raise _shortage(size)
+
+
+def _shortage(size: int, reason: str | None = None) -> DistBackendError:
+    free = shm.free_bytes()
+    problem = f"this process has {format_bytes(free)} free; in Docker, raise --shm-size or --memory"
+    return DistBackendError(
+        f"the array needs {format_bytes(size)} ({size:,} bytes) of shared memory, but "
+        + (f"that failed: {reason}" if reason and size < free else problem)
     )
 
 

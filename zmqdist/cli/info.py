@@ -11,6 +11,7 @@ from zmqdist.errors import DistError
 from zmqdist.host import folder
 from zmqdist.host.machine import core_count
 from zmqdist.host.variables import misspellings
+from zmqdist.launcher.functions import launch
 from zmqdist.process_group.options import Options
 from zmqdist.transports import tuning
 
@@ -19,7 +20,7 @@ _ENOUGH_MEMORY = 256 * MIB
 
 def show(ranks: int) -> None:
     cores, free = core_count(), shm.free_bytes()
-    sizes = tuning.sizes_for(ranks, Options().threshold, tuning.budget_for(0, free))
+    sizes = tuning.sizes_for(ranks, Options().threshold, tuning.budget_for(ranks, 0, free))
     if free < shm.board_bytes(ranks, sizes.mailbox, sizes.slot):
         sizes = tuning.sizes_without_shared_memory(ranks)
     rows = {
@@ -57,7 +58,40 @@ def _spans(sizes: tuning.Sizes) -> list[tuple[str, str]]:
         ("zmq", f"below {below}" if sizes.zmq_below else "only without shared memory"),
         ("mailbox", f"from {below} to {mailbox}" if used else "never"),
         ("segment", f"{start}, in chunks of {format_bytes(sizes.slot)}"),
+        ("direct", f"from {format_bytes(sizes.direct_from)}, on arrays from dist.empty"),
+        ("cma", _cma_span(sizes)),
     ]
+
+
+def _cma_span(sizes: tuning.Sizes) -> str:
+    """Only trying tells whether the kernel lets one rank read another."""
+    if sizes.zmq_below > sizes.kernel_from:
+        return "never below the threshold"
+    try:
+        allowed = launch(_try_cma, 2, (sizes.kernel_from,), timeout=30)[0]
+    except DistError:
+        return "not known, since a job cannot run here"
+    if not allowed:
+        return "never, since the kernel forbids process_vm_readv between ranks"
+    return f"from {format_bytes(sizes.kernel_from)}, for an isend beside a pending receive"
+
+
+def _try_cma(size: int) -> bool:
+    import numpy as np
+
+    from zmqdist.api.groups import require_member, transport_stats
+
+    member = require_member(None)
+    inbox, outbox = np.zeros((2, size), np.uint8)
+    receive = member.engine.irecv(inbox, None, None, 0)
+    member.engine.barrier(False)
+    if member.rank == 0:  # it has a pending receive, as rank 1 answers only afterwards
+        member.engine.isend(outbox, None, 1, 0).wait()
+    else:
+        receive.wait()
+        member.engine.send(outbox, None, 0, 0)
+    receive.wait()
+    return transport_stats()["cma"]["calls"] > 0
 
 
 def _advice(ranks: int, cores: int, free: int) -> list[str]:
@@ -69,7 +103,7 @@ def _advice(ranks: int, cores: int, free: int) -> list[str]:
         )
     if ranks > cores:
         advice.append(f"{ranks} ranks on {cores} cores take turns, so small calls are slower.")
-    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 256 + 16 * ranks:
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 256 + 3 * ranks:
         advice.append(
             "the limit on open files is low for this many ranks; raise it with ulimit -n."
         )

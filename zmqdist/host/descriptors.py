@@ -8,6 +8,19 @@ from zmqdist.errors import DistNetworkError
 _RESERVE = 32  # for the connections that peers open without asking
 
 
+def make_room_for(count: int, what: str) -> None:
+    """Raise this process's limit, as far as it may, if it cannot open so many more."""
+    limit, highest = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = len(os.listdir("/proc/self/fd")) + count + 2 * _RESERVE
+    if needed - _RESERVE > highest:
+        raise DistNetworkError(
+            f"{what} need about {needed} open files, but the limit is {highest}; "
+            "raise it with ulimit -n"
+        )
+    if needed > limit:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * needed, highest), highest))
+
+
 def require_descriptors(who: str = "this process") -> None:
     """Refuse to open a socket, or to take on a client, when the limit is near."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -21,7 +21,6 @@ import faulthandler
 import fcntl
 import marshal
 import os
-import select
 import signal
 import sys
 import termios
@@ -94,13 +93,16 @@ def _tie_to_launcher(lifeline: int) -> None:
     That works whatever the rank is doing, and needs no thread.
     """
     os.setpgid(0, 0)
+    # The ranks share the pipe, but whom to signal is a setting of the open file.
+    own = os.open(f"/proc/self/fd/{lifeline}", os.O_RDONLY | os.O_NONBLOCK)
+    os.dup2(own, lifeline)
+    os.close(own)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    watcher = select.poll()
-    watcher.register(lifeline)
-    if watcher.poll(0):  # it has closed already
-        os._exit(1)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError):
+        os.read(lifeline, 1)
+        os._exit(1)  # it has closed already
     try:  # give up the terminal, which would stop a process outside its foreground for reading
         with open("/dev/tty", "rb", buffering=0) as terminal:
             fcntl.ioctl(terminal, termios.TIOCNOTTY)

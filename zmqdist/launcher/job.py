@@ -11,11 +11,13 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from io import FileIO
 
 from shm import MAX_RANKS
 from zmqdist.base.units import variable
 from zmqdist.errors import DistTimeoutError, ProcessFailedError, name_ranks
 from zmqdist.host import folder
+from zmqdist.host.descriptors import make_room_for
 from zmqdist.host.machine import core_count, usable_cores
 from zmqdist.host.variables import trace_variable
 from zmqdist.launcher import terminal
@@ -29,6 +31,7 @@ SHUTDOWN_SECONDS = 30.0
 NOTICE_SECONDS = 1.0  # after a failure, the time that the other ranks get to end by themselves
 _TERM_SECONDS = 2.0  # the time from the launcher's own SIGTERM to SIGKILL
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
+_DESCRIPTORS_FOR_A_RANK = 3  # its two outputs and its channel
 _TICK = 0.02
 _MOST_DRAINING_READS = 32  # enough for a terminal's buffer, though a rank may never stop writing
 
@@ -55,6 +58,7 @@ class Job:
     ) -> None:
         if not 1 <= operator.index(size) <= MAX_RANKS:
             raise ValueError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {size}")
+        make_room_for(_DESCRIPTORS_FOR_A_RANK * size, f"{size} ranks")
         self.ranks: list[Rank] = []
         self._program, self._size = [str(error_code), *program], size
         self._variables, self._routes = variables or {}, routes or {}
@@ -83,6 +87,7 @@ class Job:
 
     def disown(self) -> None:
         """In a forked child, which must not keep the ranks alive if the launcher is killed."""
+        self._lifeline.close()
         for rank in self.ranks:
             rank.close_pipes()
 
@@ -147,19 +152,30 @@ class Job:
         endpoint, cores = endpoints.private(), usable_cores()
         shared = self._environment(endpoint)
         store_stack = stack.enter_context(contextlib.ExitStack())  # closed after the ranks
+        # The kernel kills the ranks once no process has the other end; see bootstrap.py.
+        lifeline, self._lifeline = (
+            stack.enter_context(FileIO(fd, mode)) for fd, mode in zip(os.pipe(), "rw", strict=True)
+        )
         for number in range(self._size):
             own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number))
             with _on_cores(_share(cores, number, self._size) if self._pin else None):
-                rank = Rank(number, self._program, shared | own, self._console, self._routes)
+                rank = Rank(
+                    number,
+                    self._program,
+                    shared | own,
+                    lifeline.fileno(),
+                    self._console,
+                    self._routes,
+                )
                 stack.callback(rank.close)
             self.ranks.append(rank)
             for fd in rank.readers:
                 self._selector.register(fd, selectors.EVENT_READ, rank)
 
         # Imported only now, so that it loads while the ranks do.
-        from zmqdist.rendezvous.launcher_store import host_for
+        from zmqdist.rendezvous.launcher_store import hosting
 
-        store_stack.enter_context(host_for(endpoint, [rank.process.pid for rank in self.ranks]))
+        store_stack.enter_context(hosting(endpoint, [rank.process.pid for rank in self.ranks]))
 
     def _environment(self, endpoint: str) -> dict[str, str]:
         trace_variable()  # makes it absolute before a rank can change its folder

@@ -81,6 +81,7 @@ class Rank:
         number: int,
         program: Sequence[str],
         env: Mapping[str, str],
+        lifeline: int,
         console: Console,
         routes: Routes,
     ) -> None:
@@ -99,7 +100,6 @@ class Rank:
         self.taggers = [Tagger(number, stream, console) for stream in STREAMS]
         sinks = [_sink(each, routes.get((number, each.stream), Route())) for each in self.taggers]
         out, err = (terminal.open_output(each.stream, len(each.tag)) for each in self.taggers)
-        lifeline, self._lifeline = os.pipe()
         self.channel, their_end = socket.socketpair()
         self.readers: dict[int, Callable[[bytes], None]] = {
             out[0]: sinks[0],
@@ -127,7 +127,7 @@ class Rank:
             self.close_pipes()
             raise
         finally:
-            for fd in (lifeline, out[1], err[1], their_end.detach()):
+            for fd in (out[1], err[1], their_end.detach()):
                 os.close(fd)
         for fd in self.readers:
             os.set_blocking(fd, False)
@@ -218,10 +218,9 @@ class Rank:
                 os.kill(pid, number)
 
     def close_pipes(self) -> None:
-        """Once every process has closed its end of the lifeline, the kernel kills the rank."""
         if self.channel.fileno() >= 0:
             self.channel.detach()
-            for fd in (self._lifeline, *self.readers):
+            for fd in self.readers:
                 os.close(fd)
 
     def _feed_reports(self, data: bytes) -> None:

@@ -233,7 +233,7 @@ def _share_segment(
             return shm.Segment.attach(offer.name), offer
         except FileNotFoundError:
             rendezvous.await_failure()  # a rank that has failed has removed the segment
-    budget = tuning.budget_for(len(job.detectors), shm.free_bytes())
+    budget = tuning.budget_for(params.size, len(job.detectors), shm.free_bytes())
     sizes = tuning.sizes_for(params.size, options.threshold, budget)
     segment, offer = shm_transport.create(
         params.size, msgspec.structs.replace(sizes, **options._sizes)

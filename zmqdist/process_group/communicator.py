@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from shm._core import Engine, Request
 from shm.requests import Collective, details, message
-from zmqdist.errors import DistBackendError, MismatchError
+from zmqdist.errors import DistBackendError
 from zmqdist.host.lifetime import Closer, Stage, ending_by_exception
 from zmqdist.host.threads import start_real_thread, threads_are_green
 from zmqdist.process_group.failure_detector import FailureDetector
@@ -101,9 +101,14 @@ class Communicator:
     def failure(self) -> DistBackendError:
         return self.detector.error()
 
-    def explain_message(self, request: Request) -> MismatchError:
+    def explain_message(self, request: Request) -> DistBackendError:
         receive, detector = message(request), self.detector
         assert receive.peer is not None
+        if receive.operation == "send":
+            return DistBackendError(
+                f"{detector.name(receive)}: there is no shared memory left for a first message to "
+                f"rank {detector.global_ranks[receive.peer]}; in Docker, raise --shm-size"
+            )
         sender, own = (detector.global_ranks[rank] for rank in (receive.peer, detector.rank))
         return message_mismatch(detector.title, receive, sender, own)
 
@@ -123,6 +128,7 @@ class Communicator:
             waits = {r: seconds for r, seconds in zip(ranks, done.waits, strict=True) if seconds}
         else:
             transport = self.sizes.transport_for(done.size, self.sizes.eager_limit)
+            transport = (transport, "direct", "cma")[done.direct_method]
             facts |= {"transport": transport, "bytes": done.size}
             facts |= {"tag": done.tag} if done.tag >= 0 else {}
             peers = [] if done.peer is None else [ranks[done.peer]]

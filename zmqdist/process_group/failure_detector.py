@@ -8,6 +8,7 @@ cause, and not a rank that only left because of it.
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import time
 import weakref
@@ -30,6 +31,7 @@ from zmqdist.host.lifetime import ending_by_exception
 from zmqdist.host.process import Process
 
 _RECENT_SECONDS = 5.0  # leaving a group this soon after a failure elsewhere is blamed on that
+_LOOKUPS_IN_A_CHECK = 16  # in /proc; in a larger group, each check takes the next so many ranks
 _SOON_SECONDS = 0.001
 _STEP_GRACE_SECONDS = 0.25
 """Wait this much longer in the middle of a call. The missing rank may itself be waiting for a
@@ -74,6 +76,8 @@ class FailureDetector:
         # a rank that dies without that report. Looking one up takes 15 microseconds.
         self.pause = 0.1 + 0.0005 * len(processes)
         self._processes = processes
+        self._next_to_look_up = itertools.cycle(range(len(processes)))
+        self._found_dead: set[int] = set()
         self._siblings, self._stalls = siblings, stalls
         self._recent_failure: tuple[_Record, float, object] | None = None
 
@@ -209,8 +213,12 @@ class FailureDetector:
 
     def gone(self) -> list[int]:
         known = {*self._engine.left(), *self._engine.died()} if self._processes else set()
-        known |= {r for r, each in enumerate(self._processes) if r not in known and each.is_dead()}
-        return sorted((known | self.disconnected) - {self.rank})
+        for rank in itertools.islice(
+            self._next_to_look_up, min(len(self._processes), _LOOKUPS_IN_A_CHECK)
+        ):
+            if rank not in known and self._processes[rank].is_dead():
+                self._found_dead.add(rank)
+        return sorted((known | self._found_dead | self.disconnected) - {self.rank})
 
     def left_cleanly(self, rank: int) -> bool:
         if not self._processes:  # a closed connection does not say why

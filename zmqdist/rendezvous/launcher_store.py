@@ -1,16 +1,47 @@
 """The store that a launcher hosts. It lists the ranks' processes from the start."""
 
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+
 import msgspec
 
 from zmqdist.base.units import variable
+from zmqdist.host.descriptors import make_room_for
 from zmqdist.host.process import Process
 from zmqdist.store.base import Store
 from zmqdist.store.client import ZmqStore
 
 _KEY = "zmqdist/launched"
+_MOST_RANKS_IN_PROCESS = 128
 
 
-def host_for(endpoint: str, pids: list[int]) -> ZmqStore:
+@contextlib.contextmanager
+def hosting(endpoint: str, pids: list[int]) -> Iterator[None]:
+    """Serve the store inside a `with` block.
+
+    The server needs a descriptor for each rank, and the launcher three. So in a large job the
+    server runs in a process of its own, which ends when the launcher's end of its input closes.
+    """
+    if len(pids) <= _MOST_RANKS_IN_PROCESS:
+        with _serve(endpoint, pids):
+            yield
+        return
+    code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.serve_until_closed()"
+    command = [sys.executable, "-c", code, endpoint, *map(str, pids)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield
+
+
+def serve_until_closed() -> None:
+    endpoint, *pids = sys.argv[1:]
+    make_room_for(len(pids), "the store's clients")
+    with _serve(endpoint, list(map(int, pids))):
+        sys.stdin.read()
+
+
+def _serve(endpoint: str, pids: list[int]) -> ZmqStore:
     store = ZmqStore(endpoint, is_master=True)
     store.set(_KEY, msgspec.msgpack.encode([Process.of(pid) for pid in pids]))
     return store

@@ -1,8 +1,8 @@
 """The rendezvous: ranks announce themselves, compare settings, and exchange a few small messages.
 
-The ranks append to one log on a store, each entry under the next free key. All of them read the
-same entries in the same order, so all reach the same conclusion about success or failure. Each
-attempt has a number and a log of its own, so one store can host any number of them.
+The ranks append to one log on a store. All of them read the same entries in the same order, so all
+reach the same conclusion about success or failure. Each attempt has a number and a log of its own,
+so one store can host any number of them.
 """
 
 from __future__ import annotations
@@ -28,8 +28,9 @@ from zmqdist.host import folder
 from zmqdist.host.process import Process
 from zmqdist.rendezvous.init_method import RendezvousParams
 from zmqdist.rendezvous.launcher_store import launched_processes
+from zmqdist.rendezvous.log import Log
 from zmqdist.store.prefix import PrefixStore
-from zmqdist.store.protocol import StoreGoneError, StoreTimeoutError
+from zmqdist.store.protocol import StoreGoneError
 
 _SLICE = 0.04
 _GRACE = 3.0  # how long a failing rendezvous stays open, so that late ranks learn the cause
@@ -103,7 +104,7 @@ class Rendezvous:
         self._names = names or range(params.size)
         self._expected = expected
         self._attempt: int | None = None
-        self._position = self._step = 0
+        self._step = 0
         self._peers: list[PeerInfo] = []
         self._messages: dict[tuple[int, int], bytes] = {}
         self._failure: _Failure | None = None
@@ -168,25 +169,17 @@ class Rendezvous:
     # The log
 
     def _append(self, entry: _Entry) -> None:
-        mine = encode(entry)
-        while True:
-            found = self._store.compare_set(self._next_key(), b"", mine)
-            self._absorb(found)
-            if found == mine:
-                return
+        self._log.append(encode(entry))
+        self._read()
 
-    def _read(self, seconds: float) -> bool:
-        try:
-            self._absorb(self._store._call("get", [self._next_key()], [], timeout=seconds)[0])
-        except StoreTimeoutError:
-            return False
-        return True
-
-    def _next_key(self) -> str:
-        return f"{self._attempt}/{self._position}"
+    def _read(self) -> bool:
+        """Returns whether there were new entries."""
+        entries = self._log.read()
+        for entry in entries:
+            self._absorb(entry)
+        return bool(entries)
 
     def _absorb(self, data: bytes) -> None:
-        self._position += 1
         match _decode_entry(data):
             case PeerInfo() as info if not self._failure and not self._is_complete():
                 self._peers.append(info)
@@ -215,8 +208,11 @@ class Rendezvous:
         while True:
             attempt = self._store.add("attempt", 0)
             earlier_conflict = self._check_earlier_attempt(attempt - 1, info)
-            self._attempt, self._position, self._peers = attempt, 0, []
+            self._attempt, self._peers = attempt, []
+            self._log = Log(self._store, str(attempt))
             self._append(info)
+            if self._is_complete():
+                self._log.signal(self._step)
             if self._failure:
                 self._conclude()
             elif self._is_stale(info):
@@ -245,7 +241,7 @@ class Rendezvous:
             return _conflict([*peers, info], self._names) if alive else None
         if outcome.failure.late or any(other.rank == info.rank for other in peers):
             return None
-        if outcome.failure.dead and self._store.check([f"{attempt + 1}/0"]):
+        if outcome.failure.dead and Log(self._store, str(attempt + 1)).exists():
             return None  # somebody is trying again already
         if self._store.add(f"{attempt}/told/{info.rank}", 1) == 1:
             raise outcome.failure.error()
@@ -256,18 +252,25 @@ class Rendezvous:
         self._deadline = max(self._deadline, time.monotonic() + _GRACE)
         if self._params.rank in ranks:
             self._append(_Message(self._params.rank, self._step, payload))
+            if all((self._step, rank) in self._messages for rank in ranks):
+                self._log.signal(self._step)
         while missing := {rank for rank in ranks if (self._step, rank) not in self._messages}:
             self._wait(missing)
         return [self._messages[self._step, rank] for rank in ranks]
 
     def _wait(self, missing: set[int]) -> None:
-        """Read one more entry, or find out why none comes."""
+        """Wait a moment for the step to be complete. If nothing new comes, find out why."""
         if self._failure:
             self._fail(self._failure)
-        if self._read(_SLICE):
+        pause = _SLICE * max(1, self._params.size / 8)  # looking costs more in a larger group
+        if missing:
+            self._log.await_signal(self._step, min(pause, self._seconds))
+        else:
+            time.sleep(pause)
+        if self._read():
             return
         dead = self._dead()
-        if dead and not self._read(0.001):  # they may have done their part and left
+        if dead and not self._read():  # they may have done their part and left
             self._fail(_Failure(f"{self._title}: {name_ranks(dead)} died or left", dead=dead))
         if not dead and missing and time.monotonic() > self._deadline:
             late = [self._names[rank] for rank in missing]

@@ -63,6 +63,8 @@ class _ForeignStore(Store):
                 if store.check(keys):  # torch's server drops a client that adds to a non-number
                     checked_sum(keys[0], store.get(keys[0]), request.number)
                 return store.add(keys[0], request.number)
+            case "append" if not hasattr(store, "append"):
+                _append_by_compare_set(store, keys[0], request.values[0])
             case "list_keys" | "num_keys":
                 found = [
                     k.removeprefix(keys[0]) for k in store.list_keys() if k.startswith(keys[0])
@@ -93,6 +95,12 @@ class _ForeignStore(Store):
 
         _poll(popped, lambda: f"an item in the queue {key!r}", request.timeout)
         return bytes(items[0])
+
+
+def _append_by_compare_set(store: Any, key: str, more: bytes) -> None:
+    old = b""
+    while (found := store.compare_set(key, old, old + more)) != old + more:
+        old = found
 
 
 def _poll(ready: Callable[[], bool], reason: Callable[[], str], seconds: float) -> None:

@@ -52,12 +52,16 @@ def _records_offset(ranks: int, sizes: Sizes) -> int:
 
 
 def _reserved_bytes(ranks: int, sizes: Sizes) -> int:
-    return shm.board_bytes(ranks, sizes.mailbox, sizes.slot) + rings_bytes(ranks, sizes.eager_ring)
+    """A small group gets its eager rings now, so that it can always send once it has formed."""
+    needed, with_eager_rings = rings_bytes(ranks, sizes.eager_ring)
+    rings = with_eager_rings if ranks <= tuning.SMALL_GROUP else needed
+    return shm.board_bytes(ranks, sizes.mailbox, sizes.slot) + rings
 
 
 def _mapped_bytes(ranks: int, sizes: Sizes) -> int:
-    """The engine reserves each bulk ring when it first needs it."""
-    return _reserved_bytes(ranks, sizes) + ranks**2 * sizes.bulk_ring
+    """The engine reserves each of the other rings when it first needs it."""
+    rings = rings_bytes(ranks, sizes.eager_ring)[1] + ranks**2 * sizes.bulk_ring
+    return shm.board_bytes(ranks, sizes.mailbox, sizes.slot) + rings
 
 
 class GroupMemory:
@@ -91,6 +95,9 @@ class GroupMemory:
             external_below=sizes.zmq_below,
             slice_from=sizes.slice_from,
             stream_from=sizes.stream_from,
+            direct_from=sizes.direct_from,
+            kernel_from=sizes.kernel_from,
+            fan_in=sizes.fan_in,
             oversubscribed=self._oversubscribed,
             first_round=first_round,
             traced=traced,

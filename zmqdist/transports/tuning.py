@@ -9,6 +9,9 @@ alternatives for those in `Sizes`.
 | otherwise, up to `mailbox`     | mailbox   |
 | larger                         | segment   |
 
+From `direct_from`, arrays from `empty` take the transport direct instead. From `kernel_from`, a
+message that is sent while another is being received takes cma, which is `process_vm_readv`.
+
 Where each peer gets a different piece, they share the mailbox, so its limit is divided by their
 number. The engine makes the two comparisons, to keep Python out of small calls.
 """
@@ -20,7 +23,7 @@ import msgspec
 from zmqdist.base.units import KIB, MIB
 from zmqdist.host.machine import cache_bytes
 
-TRANSPORTS = ("zmq", "mailbox", "segment")
+TRANSPORTS = ("zmq", "mailbox", "segment", "direct", "cma")
 
 DEFAULT_THRESHOLD = 0  # the mailbox beats ZeroMQ at every size
 ALWAYS = sys.maxsize
@@ -40,6 +43,11 @@ STREAM_ALWAYS_FROM = 8 * MIB
 _FIRST_BUDGET = 16 * MIB
 _SUBGROUP_BUDGET = 2 * MIB
 _LEAST_BUDGET = 128 * KIB
+_BUDGET_IS_FOR_RANKS = 64  # a larger group's budget grows with its ranks
+
+SMALL_GROUP = 8
+"""Up to this many ranks, every pair's eager ring is reserved when the group forms."""
+_TREE_FROM_RANKS, _FAN_IN = 33, 8
 
 
 class Sizes(msgspec.Struct, frozen=True):
@@ -53,6 +61,10 @@ class Sizes(msgspec.Struct, frozen=True):
     """From here on each rank reduces only a slice of each chunk."""
     stream_from: int
     """From here on outputs are written past the cache."""
+    direct_from: int
+    kernel_from: int
+    fan_in: int
+    """If not 0, ranks arrive at a round through a tree with so many children for each node."""
     eager_ring: int
     """For each pair of ranks: `send`'s mailbox."""
     bulk_ring: int
@@ -67,17 +79,19 @@ class Sizes(msgspec.Struct, frozen=True):
         return min(self.mailbox, self.eager_ring // 4)
 
 
-def budget_for(earlier_groups: int, free: int) -> int:
+def budget_for(ranks: int, earlier_groups: int, free: int) -> int:
     """The memory for a new group's slots. Later groups get less, so that a hundred fit in 64 MB."""
     share = _SUBGROUP_BUDGET >> (earlier_groups - 1) // 2 if earlier_groups else _FIRST_BUDGET
-    return min(max(share, _LEAST_BUDGET), free // 4)
+    return min(max(share, _LEAST_BUDGET) * max(1, ranks // _BUDGET_IS_FOR_RANKS), free // 4)
 
 
 def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
     # A chunk's source, slot and target should fit in the core's own cache together, unless that
     # makes it so small that the rounds between chunks begin to show.
     chunk = max(cache_bytes(2) // 3, 256 * KIB)
-    slot = _power_of_two(budget // (2 * ranks), 4 * KIB, chunk)
+    slot = _power_of_two(budget // (2 * ranks), max(4 * KIB, 64 * ranks), chunk)
+    has_tree = ranks >= _TREE_FROM_RANKS
+    pairs = ranks * min(ranks, SMALL_GROUP)  # in a larger group, most pairs never talk
     # A virtual machine reports a whole last cache, although it shares that with others.
     cache_share = min(cache_bytes(3) // ranks * 3 // 4, STREAM_ALWAYS_FROM)
     return Sizes(
@@ -85,10 +99,13 @@ def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
         mailbox=_power_of_two(slot // 8, 1 * KIB, 8 * KIB),
         slot=slot,
         # Slices cost a round more, and save reading every rank's whole chunk.
-        slice_from=2 * chunk // max(1, ranks - 1) ** 2,
+        slice_from=1 if has_tree else 2 * chunk // max(1, ranks - 1) ** 2,
+        direct_from=32 * KIB,
+        kernel_from=1 * MIB,
+        fan_in=_FAN_IN if has_tree else 0,
         stream_from=cache_share,
-        eager_ring=_power_of_two(budget // (8 * ranks**2), 128, 32 * KIB),
-        bulk_ring=_power_of_two(budget // ranks**2, 4 * KIB, 2 * chunk),
+        eager_ring=_power_of_two(budget // (8 * pairs), 128, 32 * KIB),
+        bulk_ring=_power_of_two(budget // pairs, 4 * KIB, 2 * chunk),
     )
 
 

@@ -8,6 +8,11 @@
  * A pair of ranks swaps instead: each fills the mailbox and slot that it has just read, whose lines
  * are then in its cache already. So no rank may read its own back once it has arrived, nor fill
  * any bytes before it has read what came in them.
+ *
+ * In a small group each rank reads all the others' headers. In a large one that would move a number
+ * of cache lines that grows with the square of its size. There the ranks count their arrivals in a
+ * tree: the last to arrive at a node sums up the node's children, and goes on to its parent. All
+ * then read only the root.
  */
 #pragma once
 
@@ -20,7 +25,9 @@ typedef struct {
     int first_missing; /* every rank below this one is known to have arrived there too */
     int last_missed;   /* the last rank that was found missing in that round, or -1 */
     size_t mailbox_bytes, mailbox_stride, slot_bytes;
-    _Atomic rank_set *round_sleepers;
+    int fan_in; /* the children of a node in the tree; 0 for no tree */
+    group_status *group;
+    tree_node *tree; /* the root, and then each level from the leaves up */
     rank_status *statuses;
     char *doorbells, *mailboxes, *slots;
     handover handover;
@@ -64,19 +71,29 @@ static inline char *slot_of(const control *c, int rank, uint32_t round)
 void round_arrive(control *);
 
 bool round_is_complete(control *);
-rank_set round_missing(const control *);
+void round_missing(control *, rank_set *);
+
+/* Adds the other ranks' headers in a complete round to this rank's own. */
+void round_sum_up(const control *, round_header *own);
 
 /* ---- Sleeping ---- */
 
 /* As `doorbell_announce`. Messages and departures always ring; a complete round only if asked. */
 uint32_t control_announce(const control *, bool awaits_round);
 
-/* Sleeps until the doorbell rings, a rank outside `departed` dies, or the time is up.
- * Returns false if a signal arrived. */
-bool control_sleep(const control *, uint32_t announced, rank_set departed, int64_t ns);
+/* Sleeps until the doorbell rings, a rank dies, or the time is up. It does not sleep if the number
+ * of departures is not the one known. Returns false if a signal arrived. */
+bool control_sleep(const control *, uint32_t announced, int known_departures, int64_t ns);
 
 /* ---- Departures ---- */
 
 void control_leave(const control *);
-rank_set ranks_that_left(const control *);
-rank_set ranks_that_died(const control *);
+bool has_left(const control *, int rank);
+bool has_died(const control *, int rank);
+
+static inline bool has_departed(const control *c, int rank)
+{
+    return has_left(c, rank) || has_died(c, rank);
+}
+
+int count_departures(const control *);

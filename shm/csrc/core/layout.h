@@ -2,7 +2,9 @@
  *
  *   control block
  *   +--------------------------------+
- *   | round_sleepers                 |  any rank
+ *   | group_status                   |  any rank
+ *   +--------------------------------+
+ *   | tree_node[index]               |  the ranks below that node; only in a large group
  *   +--------------------------------+
  *   | doorbell[rank]                 |  any rank
  *   +--------------------------------+
@@ -17,12 +19,13 @@
  *
  *   rings
  *   +--------------------------------+
- *   | bytes written [from][to]       |  rank `from`
- *   +--------------------------------+
- *   | bytes read [to][from]          |  rank `to`
- *   +--------------------------------+
- *   | eager ring[from][to]           |  rank `from`
+ *   | senders[to]                    |  each rank that has sent to `to`
  *   +--------------------------------+  (page boundary; the rest is reserved on first use)
+ *   | pair[from][to]                 |
+ *   |   cursors of bytes written     |  rank `from`
+ *   |   cursors of bytes read        |  rank `to`
+ *   |   eager ring                   |  rank `from`
+ *   +--------------------------------+  (page boundary)
  *   | bulk ring[from][to]            |  rank `from`
  *   +--------------------------------+
  *
@@ -37,28 +40,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "core/rank_set.h"
 #include "core/tuning.h"
 
 enum {
-    MAX_RANKS = 64,
     LINE = 128, /* two 64-byte cache lines, because processors fetch them in pairs */
     PAGE = 4096,
     GRAIN = 32, /* chunks are multiples of the widest element, so none is ever split */
     RECORD_BYTES = 504,
 };
-
-/* Bit i stands for rank i. */
-typedef uint64_t rank_set;
-
-static inline rank_set only(int rank) { return (rank_set)1 << rank; }
-
-/* Removes the lowest rank from a set that is not empty, and returns it. */
-static inline int pop_rank(rank_set *ranks)
-{
-    int rank = __builtin_ctzll(*ranks);
-    *ranks &= *ranks - 1;
-    return rank;
-}
 
 /* The futex that threads sleep on. Bit 0 says that one sleeps; the other bits count wake-ups. */
 typedef _Atomic uint32_t doorbell;
@@ -70,29 +60,71 @@ typedef struct life_sign {
 } life_sign;
 
 typedef struct {
+    alignas(LINE) shared_set round_sleepers;
+    alignas(LINE) _Atomic uint32_t anyone_left;
+} group_status;
+
+/* What a peer needs to reach a rank's own memory; see direct.h. */
+typedef struct {
+    int32_t pid;
+    uint64_t cookie, cookie_address; /* the first is stored at the second, in that process */
+    int32_t arena_fd;                /* this and the rest are written before their first use */
+    uint64_t arena_inode, arena_bytes;
+} memory_info;
+
+typedef struct {
     alignas(LINE) life_sign life;
-    _Atomic rank_set blocked_on; /* the ranks that this one has stalled sends to */
     _Atomic uint32_t left;
+    shared_set blocked_on;                  /* the ranks that this one has stalled sends to */
+    alignas(LINE) _Atomic uint32_t writing; /* it may be writing to its peers' arrays */
+    memory_info memory;
     uint32_t record_bytes;
     char record[RECORD_BYTES]; /* whom this rank blames; final once it has left or died */
 } rank_status;
 
-/* Opens a mailbox. The first payload bytes share its cache line. */
+enum {
+    CONTINUES = 1,    /* this rank's byte string is not all that it has to send */
+    HAS_STAGED = 2,   /* it has put its first chunk in its mailbox or slot */
+    OFFERS_ARENA = 4, /* it has put the places of its arrays in its mailbox instead */
+    CANNOT_MAP = 8,   /* it has failed to map a peer's arena */
+    CALLS_DIFFER = 16 /* only in a summary: not all the signatures are equal */
+};
+
+/* Opens a mailbox, whose first payload bytes share its cache line. The same type holds the summary
+ * of several ranks' calls. */
 typedef struct {
+    uint64_t signature; /* what must be equal on all ranks */
+    uint64_t balance;   /* pieces sent minus pieces expected; sums to zero over all ranks */
+    uint64_t largest;   /* bytes in the largest piece that this rank sends */
+    uint32_t flags;
     _Atomic uint32_t round; /* wraps; only ever compared for equality */
-    uint32_t continues;     /* this rank's byte string is not all that it has to send */
-    uint64_t signature;     /* what must be equal on all ranks */
-    uint64_t balance;       /* pieces sent minus pieces expected; sums to zero over all ranks */
-    uint64_t largest;       /* bytes in the largest piece that this rank sends */
 } round_header;
 
-/* Where a message's payload travels. The engine does not move EXTERNAL ones itself. */
-typedef enum { EAGER, BULK, EXTERNAL } lane;
-
-/* How many bytes have ever passed one end of the eager ring and of the bulk ring. */
+/* In a large group the ranks arrive at a tree of these, so that none reads every header. */
 typedef struct {
-    _Atomic uint64_t bytes[2];
+    alignas(LINE) _Atomic uint32_t arrivals;
+    alignas(LINE) round_header summary; /* its `round` is used only in the root */
+    int last_to_arrive;
+} tree_node;
+
+/* Where a message's payload travels. The engine does not move EXTERNAL ones itself, and a DIRECT
+ * one stays in the sender's memory until the receiver has read it. */
+typedef enum { EAGER, BULK, EXTERNAL, DIRECT } lane;
+
+/* The two ways to read another process's memory, as bits. */
+typedef enum { THROUGH_ARENA = 1, THROUGH_KERNEL = 2 } access_method;
+
+/* One end of a pair's eager ring and bulk ring. */
+typedef struct {
+    alignas(LINE) _Atomic uint64_t bytes[2]; /* how many have ever passed this end of each */
+    _Atomic uint32_t refused_methods;        /* those that have failed; only at the reader's end */
 } cursors;
+
+/* Follows the header of a DIRECT message. */
+typedef struct {
+    uint64_t address; /* an offset in the sender's arena, or an address in its process */
+    uint64_t method;
+} payload_location;
 
 /* Goes through the eager ring ahead of each message's payload. */
 typedef struct {
@@ -103,7 +135,6 @@ typedef struct {
     uint32_t serial : 30; /* identifies an EXTERNAL payload */
 } message_header;
 
-static_assert(MAX_RANKS <= 8 * sizeof(rank_set), "a set can hold every rank");
 static_assert(sizeof(message_header) == 32, "a small payload fits in its header's cache line");
 static_assert(sizeof(rank_status) % LINE == 0, "no two ranks' statuses share a line");
 static_assert(sizeof(round_header) == GRAIN, "a mailbox is aligned for any element");

@@ -1,60 +1,99 @@
+#define _GNU_SOURCE
 #include "core/ring.h"
+
+#include <fcntl.h>
 
 #include "kernels/copy.h"
 
-static size_t row_bytes(int size) { return round_up(size * sizeof(cursors), LINE); }
-static size_t data_offset(int size) { return 2 * size * row_bytes(size); }
+static size_t pair_bytes(size_t eager_bytes) { return 2 * sizeof(cursors) + eager_bytes; }
+
+size_t senders_bytes(int size) { return round_up(size * LINE, PAGE); }
 
 size_t rings_bytes(int size, size_t eager_bytes)
 {
-    return round_up(data_offset(size) + size * size * eager_bytes, PAGE);
+    return senders_bytes(size) + round_up(size * size * pair_bytes(eager_bytes), PAGE);
 }
 
-void rings_init(rings *r, char *memory, char *bulk_memory, int rank, int size, size_t eager_bytes,
-                size_t bulk_bytes)
+void rings_init(rings *r, char *segment, int fd, size_t offset, int rank, int size,
+                size_t eager_bytes, size_t bulk_bytes)
 {
-    *r = (rings){
-        .rank = rank,
-        .size = size,
-        .capacity = {eager_bytes, bulk_bytes},
-        .row_bytes = row_bytes(size),
-        .data = {memory + data_offset(size), bulk_memory},
-        .written_rows = memory,
-        .read_rows = memory + size * row_bytes(size),
-    };
+    r->rank = rank;
+    r->size = size;
+    r->capacity[EAGER] = eager_bytes;
+    r->capacity[BULK] = bulk_bytes;
+    r->segment = segment;
+    r->fd = fd;
+    r->senders = segment + offset;
+    r->pairs = r->senders + senders_bytes(size);
+    r->bulk = r->senders + rings_bytes(size, eager_bytes);
 }
 
-static _Atomic uint64_t *cursor(const rings *r, char *rows, int owner, int peer, lane lane)
+enum { WRITER, READER };
+
+static cursors *cursors_of(const rings *r, int from, int to, int end)
 {
-    return &((cursors *)(rows + owner * r->row_bytes))[peer].bytes[lane];
+    return (cursors *)(r->pairs + (from * r->size + to) * pair_bytes(r->capacity[EAGER])) + end;
 }
 
-static size_t ring_offset(const rings *r, int from, int to, lane lane)
+static char *ring_of(const rings *r, int from, int to, lane lane)
 {
-    return (from * r->size + to) * r->capacity[lane];
+    return lane == EAGER ? (char *)(cursors_of(r, from, to, READER) + 1)
+                         : r->bulk + (from * r->size + to) * r->capacity[BULK];
 }
 
-size_t bulk_ring_offset(const rings *r, int to) { return ring_offset(r, r->rank, to, BULK); }
+static _Atomic uint64_t *senders_of(const rings *r, int to)
+{
+    return (_Atomic uint64_t *)(r->senders + to * LINE);
+}
+
+bool ring_reserve(rings *r, int to, lane lane)
+{
+    char *start =
+        lane == EAGER ? (char *)cursors_of(r, r->rank, to, WRITER) : ring_of(r, r->rank, to, BULK);
+    size_t bytes = lane == EAGER ? pair_bytes(r->capacity[EAGER]) : r->capacity[BULK];
+    if (posix_fallocate(r->fd, start - r->segment, bytes) != 0)
+        return false;
+    shared_set_add(senders_of(r, to), r->rank);
+    return true;
+}
+
+const rank_set *ring_senders(rings *r)
+{
+    set_add_shared(&r->known_senders, senders_of(r, r->rank), r->size);
+    return &r->known_senders;
+}
+
+void ring_refuse(const rings *r, int from, access_method method)
+{
+    cursors_of(r, from, r->rank, READER)->refused_methods |= method;
+}
+
+bool ring_is_refused(const rings *r, int to, access_method method)
+{
+    return cursors_of(r, r->rank, to, READER)->refused_methods & method;
+}
 
 size_t ring_room(rings *r, int to, lane lane, size_t wanted)
 {
     uint64_t written = r->ends[to][lane].written, *read = &r->ends[to][lane].known_read_by_peer;
     if (r->capacity[lane] - (written - *read) < wanted)
-        *read = atomic_load_explicit(cursor(r, r->read_rows, to, r->rank, lane),
+        *read = atomic_load_explicit(&cursors_of(r, r->rank, to, READER)->bytes[lane],
                                      memory_order_acquire); /* [ring] */
     return smaller(wanted, r->capacity[lane] - (written - *read));
 }
 
-size_t ring_unread(const rings *r, int from, lane lane)
+size_t ring_unread(rings *r, int from, lane lane)
 {
-    uint64_t written = atomic_load_explicit(cursor(r, r->written_rows, from, r->rank, lane),
+    if (!set_has(&r->known_senders, from) && !set_has(ring_senders(r), from))
+        return 0;
+    uint64_t written = atomic_load_explicit(&cursors_of(r, from, r->rank, WRITER)->bytes[lane],
                                             memory_order_acquire); /* [ring] */
     return written - r->ends[from][lane].read;
 }
 
 void ring_write(rings *r, int to, lane lane, const void *data, size_t bytes)
 {
-    char *ring = r->data[lane] + ring_offset(r, r->rank, to, lane);
+    char *ring = ring_of(r, r->rank, to, lane);
     size_t start = r->ends[to][lane].written & (r->capacity[lane] - 1);
     size_t before_wrap = smaller(bytes, r->capacity[lane] - start);
     hand_over(&r->handover, ring + start, data, before_wrap);
@@ -65,7 +104,7 @@ void ring_write(rings *r, int to, lane lane, const void *data, size_t bytes)
 
 void ring_read(rings *r, int from, lane lane, void *data, size_t bytes)
 {
-    const char *ring = r->data[lane] + ring_offset(r, from, r->rank, lane);
+    const char *ring = ring_of(r, from, r->rank, lane);
     size_t start = r->ends[from][lane].read & (r->capacity[lane] - 1);
     size_t before_wrap = smaller(bytes, r->capacity[lane] - start);
     if (data) {
@@ -77,12 +116,12 @@ void ring_read(rings *r, int from, lane lane, void *data, size_t bytes)
 
 void ring_commit(const rings *r, int to, lane lane)
 {
-    atomic_store_explicit(cursor(r, r->written_rows, r->rank, to, lane), r->ends[to][lane].written,
-                          memory_order_release); /* [ring] */
+    atomic_store_explicit(&cursors_of(r, r->rank, to, WRITER)->bytes[lane],
+                          r->ends[to][lane].written, memory_order_release); /* [ring] */
 }
 
 void ring_consume(const rings *r, int from, lane lane)
 {
-    atomic_store_explicit(cursor(r, r->read_rows, r->rank, from, lane), r->ends[from][lane].read,
-                          memory_order_release); /* [ring] */
+    atomic_store_explicit(&cursors_of(r, from, r->rank, READER)->bytes[lane],
+                          r->ends[from][lane].read, memory_order_release); /* [ring] */
 }

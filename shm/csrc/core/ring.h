@@ -11,9 +11,10 @@
 /* One rank's ends. Capacities are powers of two. Arrays of two are indexed by EAGER and BULK. */
 typedef struct {
     int rank, size;
-    size_t capacity[2], row_bytes;
-    char *data[2];
-    char *written_rows, *read_rows;
+    size_t capacity[2];
+    int fd;
+    char *segment, *senders, *pairs, *bulk;
+    rank_set known_senders;
     /* Private copies of the shared cursors, which save fetching a line from the other end. */
     struct {
         uint64_t written, read, known_read_by_peer;
@@ -21,18 +22,27 @@ typedef struct {
     handover handover;
 } rings;
 
-/* The memory for the cursors and the eager rings. */
+/* The memory that must be reserved from the start, and that with all the eager rings. */
+size_t senders_bytes(int size);
 size_t rings_bytes(int size, size_t eager_bytes);
 
-void rings_init(rings *, char *memory, char *bulk_memory, int rank, int size, size_t eager_bytes,
-                size_t bulk_bytes);
+/* The struct must be zero. The rings start at `offset` in the segment, which maps the file `fd`. */
+void rings_init(rings *, char *segment, int fd, size_t offset, int rank, int size,
+                size_t eager_bytes, size_t bulk_bytes);
 
-/* Where the bulk ring to a rank starts in `bulk_memory`. */
-size_t bulk_ring_offset(const rings *, int to);
+/* A writer does this before it first uses a ring, EAGER before BULK. False if memory is short. */
+bool ring_reserve(rings *, int to, lane);
+
+/* The ranks that have reserved a ring to this one. */
+const rank_set *ring_senders(rings *);
+
+/* A reader says that it cannot reach the writer's memory in this way, and the writer asks. */
+void ring_refuse(const rings *, int from, access_method);
+bool ring_is_refused(const rings *, int to, access_method);
 
 /* How many of `wanted` bytes can be written now. */
 size_t ring_room(rings *, int to, lane, size_t wanted);
-size_t ring_unread(const rings *, int from, lane);
+size_t ring_unread(rings *, int from, lane);
 
 /* Copy without telling the other end. The caller has checked that the bytes fit, or are there.
  * Reading into NULL skips them. */

@@ -18,6 +18,12 @@ enum {
     /* A broadcast or a large message is not pipelined in smaller steps than this. */
     LEAST_PIPELINE_STEP = 16 * KIB,
 
+    /* Direct access to a peer's array moves this much between checks that the peer is still there.
+     */
+    DIRECT_STEP = 512 * KIB,
+    /* A direct reduction hands each result of this size on while it is in the cache. */
+    DIRECT_BLOCK = 8 * KIB,
+
     /* Moving this much takes long enough to be worth releasing the GIL for. */
     SLOW_BYTES = 128 * KIB,
     /* The background thread takes over an asynchronous request of this size at once. */

@@ -53,7 +53,7 @@ bool collectives_advance(engine *e, waiter *w)
     control *c = &e->control;
     uint64_t steps = e->steps;
     for (request *r; (r = FIRST(&e->collectives, request, queue));) {
-        if (state_of(r) != PENDING || !round_is_complete(c))
+        if (state_of(r) != PENDING || !round_is_complete(c) || r->plan.phase == ABANDONED)
             break;
         e->steps++;
         if (!r->started)
@@ -63,9 +63,12 @@ bool collectives_advance(engine *e, waiter *w)
         unblock_for(w, r->plan.largest);
 
         uint32_t round = c->round;
-        plan_status status = r->external ? PLAN_IS_EXTERNAL : plan_step(&r->plan, c, &e->tuning);
+        plan_status status =
+            r->external ? PLAN_IS_EXTERNAL : plan_step(&r->plan, c, &e->peers, &e->tuning);
         if (status != PLAN_CONTINUES) {
             conclude(e, r, status);
+        } else if (r->plan.phase == ON_ARRAYS && r->plan.chunk) {
+            break;
         } else if (c->round != round) {
             if (r->waited_ns)
                 e->arrived_ns = clock_ns();

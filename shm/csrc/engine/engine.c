@@ -13,9 +13,10 @@ void engine_init(engine *e)
                      &e->callbacks};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
         list_init(lists[i]);
-    for (int peer = 0; peer < MAX_RANKS; peer++)
+    for (int peer = 0; peer < e->rings.size; peer++)
         list_init(&e->channels[peer].sends);
     matcher_init(&e->matcher);
+    direct_init(&e->peers, &e->control);
     if (e->control.size > 1)
         liveness_register(own_life_sign(e));
 }
@@ -26,6 +27,7 @@ void engine_destroy(engine *e)
     for (int source = 0; source < e->rings.size; source++)
         free_unexpected(e->channels[source].held);
     matcher_clear(&e->matcher);
+    direct_destroy(&e->peers, &e->control);
 }
 
 /* ---- Changes of state ---- */
@@ -76,13 +78,17 @@ void end(engine *e)
     if (e->ended)
         return;
     e->ended = true;
+    /* The peers must stop using this rank's arrays before any request gives them back. */
+    control_leave(&e->control);
+    request *head = FIRST(&e->collectives, request, queue);
+    if (head && head->plan.has_offered && state_of(head) == PENDING)
+        direct_await_writers(&e->control);
     for (request *r; (r = FIRST(&e->collectives, request, queue));) {
         list_remove(&r->queue);
         if (state_of(r) == PENDING || state_of(r) == SUSPENDED)
             finish(e, r, ABORTED);
     }
     messages_abort(e);
-    control_leave(&e->control);
     doorbell_ring(&e->thread_doorbell);
 }
 

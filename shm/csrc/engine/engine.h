@@ -19,11 +19,13 @@
 /* What this rank has under way with one peer. */
 typedef struct {
     list sends;
+    bool has_eager_ring;
     enum { BULK_UNTRIED, BULK_RESERVED, BULK_UNAVAILABLE } bulk;
     size_t backlog; /* EXTERNAL bytes sent since the peer last emptied its ring */
 
     enum { BETWEEN_MESSAGES, HEADER_READ, READING } phase;
     message_header header;
+    payload_location location; /* of a DIRECT message */
     size_t moved;
     /* Where the payload goes. With neither, it is discarded. */
     request *receive;
@@ -36,8 +38,6 @@ typedef struct {
     rings rings; /* zero if there will be no messages through shared memory */
     tuning tuning;
     size_t eager_limit; /* larger payloads go through the bulk ring */
-    int bulk_fd;        /* the file in which a bulk ring must be reserved before its first use, */
-    size_t bulk_offset; /* and where the bulk rings start in it */
     bool oversubscribed;
 
     pthread_mutex_t mutex;
@@ -45,6 +45,7 @@ typedef struct {
     bool ended;
     bool messages_lost; /* memory ran out, so no further message may be received */
 
+    peer_memory peers;
     list collectives;
     uint64_t started, steps;
     int64_t arrived_ns; /* at the current round; kept only for a traced request */
@@ -86,7 +87,7 @@ typedef struct waiter {
     int64_t check_after_ns; /* set again after each WAIT_CHECK */
 
     int64_t since_ns, check_at_ns;
-    rank_set departed;
+    int departures; /* how many it has reported */
     backoff idle;
     /* Only the background thread uses the rest. */
     bool in_background;

@@ -117,7 +117,7 @@ bool matcher_post(matcher *m, request *r)
     if (source == ANY_SOURCE)
         m->posted_for_any++;
     else if (source < MAX_RANKS && m->posted[source]++ == 0)
-        m->wanted |= only(source);
+        set_add(&m->wanted, source);
     return true;
 }
 
@@ -129,7 +129,7 @@ void matcher_unpost(matcher *m, request *r)
     if (source == ANY_SOURCE)
         m->posted_for_any--;
     else if (source < MAX_RANKS && --m->posted[source] == 0)
-        m->wanted &= ~only(source);
+        set_remove(&m->wanted, source);
 }
 
 static request *first_receive(const matcher *m, int source, int64_t tag)

@@ -15,16 +15,25 @@ void messages_start(engine *e, request *r, waiter *w)
 bool messages_advance(engine *e, waiter *w)
 {
     bool moved = false;
-    for (rank_set peers = e->sending; peers;)
-        moved |= sends_advance(e, pop_rank(&peers), w);
+    FOR_EACH_RANK (to, &e->sending)
+        moved |= sends_advance(e, to, w);
     if (e->matcher.posted_for_any) {
         /* In rotation, or one busy sender would keep a receive from any source to itself. */
-        for (int n = 1, last = e->last_source; n <= e->rings.size; n++)
-            moved |= receives_advance(e, (last + n) % e->rings.size, w);
-    } else {
-        for (rank_set sources = e->matcher.wanted | e->reading | e->intake; sources;)
-            moved |= receives_advance(e, pop_rank(&sources), w);
+        const rank_set *senders = ring_senders(&e->rings);
+        int last = e->last_source;
+        for (int source = last; (source = set_next(senders, source + 1)) >= 0;)
+            moved |= receives_advance(e, source, w);
+        for (int source = -1; (source = set_next(senders, source + 1)) >= 0 && source <= last;)
+            moved |= receives_advance(e, source, w);
+        return moved;
     }
+    FOR_EACH_RANK (source, &e->reading)
+        if (!set_has(&e->matcher.wanted, source))
+            moved |= receives_advance(e, source, w);
+    FOR_EACH_RANK (source, &e->matcher.wanted)
+        moved |= receives_advance(e, source, w);
+    FOR_EACH_RANK (source, &e->intake)
+        moved |= receives_advance(e, source, w);
     return moved;
 }
 

@@ -1,5 +1,9 @@
 /* What sends and receives share. A message is a header in the eager ring, and then its payload: in
  * the same ring if it is small, in the bulk ring if it is large, or elsewhere if it is EXTERNAL.
+ *
+ * A DIRECT message has only its payload's location in the ring. The receiver consumes that once it
+ * has read the payload, which completes the send. If it cannot read it, it says so first, and both
+ * ends go on through the bulk ring.
  */
 #pragma once
 
@@ -16,7 +20,7 @@ static inline size_t step_bytes(const engine *e, const message_header *header)
 
 static inline size_t bytes_in_ring(const message_header *header)
 {
-    return header->lane == EXTERNAL ? 0 : header->bytes;
+    return header->lane >= EXTERNAL ? 0 : header->bytes;
 }
 
 /* Both directions stop after a quarter of a bulk ring, so that they take turns. */

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "engine/direct_plan.h"
 #include "kernels/copy.h"
 
 static piece part_of(piece whole, size_t offset, size_t limit)
@@ -24,7 +25,7 @@ size_t plan_largest_sent(const plan *p, int rank, int size)
 static void arrive_with_header(plan *p, control *c)
 {
     round_header *mine = header_of(c, c->rank, c->round + 1);
-    mine->continues = p->continues;
+    mine->flags = p->flags;
     mine->signature = p->signature;
     mine->balance = p->balance;
     mine->largest = plan_largest_sent(p, c->rank, c->size);
@@ -33,20 +34,15 @@ static void arrive_with_header(plan *p, control *c)
 
 static bool headers_agree(plan *p, const control *c)
 {
-    uint64_t differences = 0, balance = p->balance;
-    for (int i = 0; i < c->size; i++) {
-        if (i == c->rank)
-            continue;
-        const round_header *theirs = header_of(c, i, c->round);
-        differences |= theirs->signature ^ p->signature;
-        balance += theirs->balance;
-        p->largest = larger(p->largest, theirs->largest);
-        p->continues |= theirs->continues;
-    }
-    return !differences && !balance;
+    round_header sum = {p->signature, p->balance, p->largest, p->flags, 0};
+    round_sum_up(c, &sum);
+    p->largest = sum.largest;
+    p->flags = sum.flags;
+    p->continues = sum.flags & CONTINUES;
+    return !(sum.flags & CALLS_DIFFER) && !sum.balance;
 }
 
-/* ---- Directly: every rank reads each piece that is meant for it. ---- */
+/* ---- Whole: every rank reads each piece that is meant for it. ---- */
 
 static piece current_chunk(const plan *p, piece whole)
 {
@@ -103,7 +99,7 @@ static void reduce_chunk(const plan *p, const control *c)
     reduce(&p->reducer, chunk.data, sources, c->size, chunk.bytes);
 }
 
-static plan_status step_directly(plan *p, control *c)
+static plan_status step_whole(plan *p, control *c)
 {
     (p->reducing ? reduce_chunk : collect_chunk)(p, c);
     if (++p->chunk * p->slot_share >= p->largest)
@@ -207,19 +203,16 @@ static size_t pipeline_chunk(const control *c, size_t bytes)
     return chunk;
 }
 
-static void stage_first_chunk(plan *p, control *c, const tuning *t)
+static void stage_first_chunk(plan *p, control *c, const tuning *t, size_t sent, size_t received)
 {
-    size_t sent = plan_largest_sent(p, c->rank, c->size), received = 0;
-    for (int i = 0; i < c->size; i++)
-        received += p->receives[i].bytes;
-
     p->mailbox_share = c->mailbox_bytes;
     p->slot_share = p->of_strings ? c->mailbox_bytes : c->slot_bytes;
     if (p->routed && c->size > 2) {
         p->mailbox_share = round_down(p->mailbox_share / (c->size - 1), GRAIN);
         p->slot_share = round_down(p->slot_share / (c->size - 1), GRAIN);
     }
-    p->sliced = p->reducing && !p->routed && sent >= t->slice_from && sent > p->mailbox_share;
+    p->sliced = p->reducing && !p->routed && sent >= t->slice_from &&
+                (sent > p->mailbox_share || c->fan_in); /* with a tree, rounds are the cheaper */
     if (p->sliced) {
         size_t whole_slice = round_up(sent / c->size + 1, LINE);
         p->slot_share = smaller(round_down(c->slot_bytes / c->size, GRAIN), whole_slice);
@@ -228,11 +221,45 @@ static void stage_first_chunk(plan *p, control *c, const tuning *t)
     }
     if (p->one_way) /* the sender fills the next chunk while the others empty this one */
         p->slot_share = smaller(p->slot_share, pipeline_chunk(c, sent + received));
-    p->streaming = received >= t->stream_from;
     stage_chunk(p, c, sent <= p->mailbox_share);
 }
 
-plan_status plan_step(plan *p, control *c, const tuning *t)
+/* Arrives at the round that compares the calls, with a first chunk or with an offer of arrays. */
+static plan_status open_call(plan *p, control *c, peer_memory *m, const tuning *t, bool may_offer)
+{
+    size_t sent = plan_largest_sent(p, c->rank, c->size), received = 0;
+    for (int i = 0; i < c->size; i++)
+        received += p->receives[i].bytes;
+    p->streaming = received >= t->stream_from;
+    p->has_offered = may_offer && sent + received >= t->direct_from && !p->of_strings &&
+                     m->group_state != ARENAS_UNAVAILABLE && offer_arrays(p, c, m, t->direct_from);
+    if (p->has_offered)
+        p->streaming = larger(sent, received) >= t->stream_from;
+    else
+        stage_first_chunk(p, c, t, sent, received);
+    p->flags = (p->has_offered ? OFFERS_ARENA : HAS_STAGED) | (p->continues ? CONTINUES : 0);
+    p->phase = AGREEING;
+    arrive_with_header(p, c);
+    p->offer_round = c->round;
+    return PLAN_CONTINUES;
+}
+
+/* Some rank has offered its arrays. Unless all have and all can map them, the call starts again. */
+static plan_status answer_offers(plan *p, control *c, peer_memory *m, const tuning *t)
+{
+    if (p->flags & HAS_STAGED || m->group_state == ARENAS_UNAVAILABLE)
+        return open_call(p, c, m, t, false);
+    if (m->group_state == ARENAS_UNTRIED) {
+        p->flags = map_arenas(c, m) ? 0 : CANNOT_MAP;
+        p->phase = MAPPING;
+        arrive_with_header(p, c);
+    } else {
+        p->phase = ON_ARRAYS;
+    }
+    return PLAN_CONTINUES;
+}
+
+plan_status plan_step(plan *p, control *c, peer_memory *m, const tuning *t)
 {
     switch (p->phase) {
     case UNSTARTED:
@@ -252,23 +279,34 @@ plan_status plan_step(plan *p, control *c, const tuning *t)
         p->phase = MOVING;
         if (!headers_agree(p, c))
             return PLAN_MISMATCHED;
+        if (p->flags & OFFERS_ARENA)
+            return answer_offers(p, c, m, t);
         if (p->largest > c->mailbox_bytes) /* the caller may want to prepare for a long copy */
             return PLAN_CONTINUES;
         __attribute__((fallthrough));
     case MOVING:
         return p->of_strings ? collect_strings(p, c)
                : p->sliced   ? step_in_slices(p, c)
-                             : step_directly(p, c);
+                             : step_whole(p, c);
+    case MAPPING:
+        headers_agree(p, c);
+        m->group_state = p->flags & CANNOT_MAP ? ARENAS_UNAVAILABLE : ARENAS_MAPPED;
+        return answer_offers(p, c, m, t);
+    case ON_ARRAYS:
+        step_on_arrays(p, c, m);
+        return PLAN_CONTINUES;
+    case CLOSING:
+        return PLAN_FINISHED;
+    case ABANDONED:
+        return PLAN_CONTINUES;
     }
-    p->phase = AGREEING;
-    stage_first_chunk(p, c, t);
-    arrive_with_header(p, c);
-    return PLAN_CONTINUES;
+    return open_call(p, c, m, t, c->size > 1);
 }
 
 transport plan_transport(const plan *p)
 {
-    return p->phase == CHOOSING             ? BY_EXTERNAL
-           : p->largest <= p->mailbox_share ? BY_MAILBOX
-                                            : BY_SEGMENT;
+    return p->phase == CHOOSING                           ? BY_EXTERNAL
+           : p->has_offered                               ? BY_ARENA
+           : p->largest <= p->mailbox_share && !p->sliced ? BY_MAILBOX
+                                                          : BY_SEGMENT;
 }

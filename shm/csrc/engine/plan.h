@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "core/control.h"
+#include "core/direct.h"
 #include "kernels/reduce.h"
 
 enum { EVERYONE = -1 };
@@ -22,7 +22,7 @@ static inline bool overlap(piece a, piece b)
            (uintptr_t)b.data < (uintptr_t)a.data + a.bytes;
 }
 
-typedef enum { BY_EXTERNAL, BY_MAILBOX, BY_SEGMENT, TRANSPORTS } transport;
+typedef enum { BY_EXTERNAL, BY_MAILBOX, BY_SEGMENT, BY_ARENA, BY_KERNEL, TRANSPORTS } transport;
 
 typedef struct {
     /* The caller sets these, and leaves the rest zero. */
@@ -39,8 +39,19 @@ typedef struct {
     bool of_strings, continues;
     char *strings;
 
-    enum { UNSTARTED, CHOOSING, AGREEING, MOVING } phase;
-    bool sliced, streaming;
+    enum {
+        UNSTARTED,
+        CHOOSING, /* in a round that finds out whether the pieces are below `external_below` */
+        AGREEING, /* in the round that compares the calls */
+        MOVING,   /* through the mailboxes or slots */
+        /* The rest are those of direct_plan.h. */
+        MAPPING,   /* in a round that finds out whether every rank can map the others' arenas */
+        ON_ARRAYS, /* between rounds */
+        CLOSING,
+        ABANDONED, /* a rank has left, so its arrays cannot be trusted, and the call cannot end */
+    } phase;
+    bool sliced, streaming, has_offered;
+    uint32_t flags, offer_round; /* the flags of this rank's header, and then of all the ranks' */
     size_t largest; /* the largest piece: this rank's at first, and anybody's once they agree */
     size_t mailbox_share, slot_share;
     size_t chunk; /* the number of the one that is on its way */
@@ -51,11 +62,13 @@ static inline bool is_listening(const plan *p, int rank)
     return p->audience == EVERYONE || p->audience == rank;
 }
 
-/* Sizes in bytes at which the method changes. The first two must be equal on all ranks. */
+/* Sizes in bytes at which the method changes. All but the last two must be equal on all ranks. */
 typedef struct {
     size_t external_below; /* smaller pieces are left to the caller, once the ranks agree */
     size_t slice_from;     /* larger reductions are shared out, one slice for each rank */
+    size_t direct_from;    /* larger pieces in an arena are not staged */
     size_t stream_from;    /* larger outputs are written past the cache */
+    size_t kernel_from;    /* larger messages may be read through the kernel */
 } tuning;
 
 typedef enum {
@@ -69,7 +82,7 @@ typedef enum {
 size_t plan_largest_sent(const plan *, int rank, int size);
 
 /* Does the work up to the next round's arrival at most. The current round must be complete. */
-plan_status plan_step(plan *, control *, const tuning *);
+plan_status plan_step(plan *, control *, peer_memory *, const tuning *);
 
 /* How a finished plan's pieces travelled. */
 transport plan_transport(const plan *);

@@ -21,8 +21,9 @@ static bool progress(engine *e, waiter *w)
     if (e->ended)
         return false;
     bool moved = collectives_advance(e, w);
-    rank_set peers = e->sending | e->reading | e->intake | e->matcher.wanted;
-    if (e->rings.size && (peers || e->matcher.posted_for_any))
+    bool has_peers =
+        e->sending.occupied | e->reading.occupied | e->intake.occupied | e->matcher.wanted.occupied;
+    if (e->rings.size && (has_peers || e->matcher.posted_for_any))
         moved |= messages_advance(e, w);
     if (moved)
         wake_sleepers(e);
@@ -53,9 +54,12 @@ engine_status engine_inspect(engine *e)
     int64_t now = clock_ns();
     lock(e);
     note_stall(e, now);
-    engine_status status = {FIRST(&e->collectives, request, queue), 0, now - e->stalled_since_ns};
+    engine_status status = {FIRST(&e->collectives, request, queue), {0}, now - e->stalled_since_ns};
     if (status.head && state_of(status.head) == PENDING)
-        status.missing = round_missing(&e->control);
+        round_missing(&e->control, &status.missing);
+    for (int rank = 0; status.head && rank < e->control.size; rank++)
+        if (status.head->plan.phase == ABANDONED && has_left(&e->control, rank))
+            set_add(&status.missing, rank);
     unlock(e);
     return status;
 }
@@ -81,7 +85,7 @@ static bool is_over(const engine *e, const waiter *w)
     }
     if (w->in_background)
         return e->ended || !e->background || e->waiters || e->waits != w->waits_seen;
-    return list_is_empty(&e->collectives) && !e->sending && !has_external_send(e);
+    return list_is_empty(&e->collectives) && set_is_empty(&e->sending) && !has_external_send(e);
 }
 
 static bool has_callbacks_due(const request *r)
@@ -127,12 +131,12 @@ static bool is_due(engine *e, waiter *w, wait_result *why, int64_t *remaining_ns
     if (!w->check_at_ns)
         w->check_at_ns = now + w->check_after_ns;
 
-    rank_set departed = ranks_that_left(&e->control) | ranks_that_died(&e->control);
+    int departures = count_departures(&e->control);
     bool expires_first = w->deadline_ns && w->deadline_ns < w->check_at_ns;
     *remaining_ns = (expires_first ? w->deadline_ns : w->check_at_ns) - now;
-    *why = expires_first && departed == w->departed ? WAIT_EXPIRED : WAIT_CHECK;
-    bool due = *remaining_ns <= 0 || departed != w->departed;
-    w->departed = departed;
+    *why = expires_first && departures == w->departures ? WAIT_EXPIRED : WAIT_CHECK;
+    bool due = *remaining_ns <= 0 || departures != w->departures;
+    w->departures = departures;
     return due;
 }
 
@@ -172,7 +176,7 @@ static bool fall_asleep(engine *e, waiter *w, wait_result *why)
     e->sleepers++;
     w->unblock(w);
     unlock(e);
-    bool undisturbed = control_sleep(&e->control, announced, w->departed, remaining_ns);
+    bool undisturbed = control_sleep(&e->control, announced, w->departures, remaining_ns);
     lock(e);
     e->sleepers--;
     *why = WAIT_CHECK;
@@ -187,7 +191,7 @@ static wait_result drive(engine *e, waiter *w)
         if (has_work(e, w))
             return WAIT_HAS_WORK;
         if (is_over(e, w)) {
-            e->intake = 0;
+            set_clear(&e->intake);
             return WAIT_OVER;
         }
         if (atomic_load_explicit(&e->contenders, memory_order_relaxed)) {
@@ -270,7 +274,7 @@ static wait_result serve(engine *e, waiter *w)
             uneventful_ticks = 0;
         }
         if (!e->background) {
-            w->since_ns = w->check_at_ns = w->departed = e->thread_wanted = 0;
+            w->since_ns = w->check_at_ns = w->departures = e->thread_wanted = 0;
             if (!list_is_empty(&e->finished) && w->waits_seen == e->waits)
                 return WAIT_HAS_WORK;
         }

@@ -43,6 +43,8 @@ static void match(engine *e, request *r, int source, const message_header *heade
 {
     r->message.peer = e->last_source = source;
     r->message.received = *header;
+    if (header->lane == DIRECT)
+        r->message.method = e->channels[source].location.method;
     r->message.matched = true;
 }
 
@@ -99,7 +101,8 @@ static bool is_wanted(const engine *e, int source)
 static bool may_take_in(const engine *e, int source)
 {
     size_t bytes = e->matcher.held_bytes[source] + e->channels[source].header.bytes;
-    return e->intake & only(source) && (e->deadlocked & only(source) || bytes <= INTAKE_BYTES);
+    return set_has(&e->intake, source) &&
+           (set_has(&e->deadlocked, source) || bytes <= INTAKE_BYTES);
 }
 
 /* Decides where the next message from the source goes. False if there is none to read now. */
@@ -107,7 +110,7 @@ static bool open_message(engine *e, int source)
 {
     channel *c = &e->channels[source];
     if (c->phase == BETWEEN_MESSAGES) {
-        if (!(is_wanted(e, source) || e->intake & only(source)) ||
+        if (!(is_wanted(e, source) || set_has(&e->intake, source)) ||
             ring_unread(&e->rings, source, EAGER) < sizeof c->header)
             return false;
         ring_read(&e->rings, source, EAGER, &c->header, sizeof c->header);
@@ -118,7 +121,9 @@ static bool open_message(engine *e, int source)
 
     c->phase = READING;
     c->moved = 0;
-    e->reading |= only(source);
+    set_add(&e->reading, source);
+    if (c->header.lane == DIRECT)
+        ring_read(&e->rings, source, EAGER, &c->location, sizeof c->location);
     if (c->header.lane != EXTERNAL)
         c->receive = matcher_take_receive(&e->matcher, source, c->header.tag);
     if (c->receive)
@@ -128,6 +133,14 @@ static bool open_message(engine *e, int source)
     if (c->receive ? !allocate_if_any_size(&c->receive->message) : !c->held)
         run_out_of_memory(e);
     return !e->messages_lost;
+}
+
+/* NULL if the payload is to be discarded. */
+static char *target_of(const channel *c)
+{
+    if (c->held)
+        return c->held->data;
+    return c->receive && fits(&c->receive->message) ? c->receive->message.data : NULL;
 }
 
 static size_t read_payload(engine *e, int source, waiter *w)
@@ -140,9 +153,7 @@ static size_t read_payload(engine *e, int source, waiter *w)
                            smaller(rest, step_bytes(e, &c->header)));
     if (!bytes)
         return 0;
-    char *target = c->held                                    ? c->held->data
-                   : c->receive && fits(&c->receive->message) ? c->receive->message.data
-                                                              : NULL;
+    char *target = target_of(c);
     unblock_for(w, c->header.bytes);
     ring_read(&e->rings, source, c->header.lane, target ? target + c->moved : NULL, bytes);
     c->moved += bytes;
@@ -157,21 +168,55 @@ static void close_message(engine *e, int source)
     c->phase = BETWEEN_MESSAGES;
     c->receive = NULL;
     c->held = NULL;
-    e->reading &= ~only(source);
+    set_remove(&e->reading, source);
     if (r)
         finish(e, r, fits(&r->message) ? SUCCEEDED : MISMATCHED);
     else if (u)
         offer(e, u, false);
 }
 
+/* One step of a DIRECT message. Returns whether anything moved. */
+static bool read_from_sender(engine *e, int source, waiter *w)
+{
+    channel *c = &e->channels[source];
+    if (has_departed(&e->control, source))
+        return false;
+    char *target = target_of(c);
+    size_t bytes = smaller(c->header.bytes - c->moved, target ? DIRECT_STEP : SIZE_MAX);
+    unblock_for(w, c->header.bytes);
+    bool succeeded = !target || direct_read(&e->peers, &e->control, source, c->location, c->moved,
+                                            target + c->moved, bytes);
+    /* A sender that has left has its array back, and may have changed what was just read. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (has_departed(&e->control, source))
+        return false;
+    if (!succeeded) {
+        ring_refuse(&e->rings, source, c->location.method);
+        c->header.lane = BULK;
+        c->moved = 0;
+    } else if ((c->moved += bytes) < c->header.bytes) {
+        return true;
+    }
+    ring_consume(&e->rings, source, EAGER);
+    doorbell_ring(doorbell_of(&e->control, source));
+    if (succeeded)
+        close_message(e, source);
+    return true;
+}
+
 bool receives_advance(engine *e, int source, waiter *w)
 {
     channel *c = &e->channels[source];
     size_t read = 0;
+    bool read_directly = false;
     while (read < budget(e) && !e->messages_lost) {
         bool opens = c->phase != READING;
         if (opens && !open_message(e, source))
             break;
+        if (c->header.lane == DIRECT) {
+            read_directly = read_from_sender(e, source, w);
+            break;
+        }
         size_t bytes = read_payload(e, source, w);
         if (bytes && c->header.lane == BULK)
             ring_consume(&e->rings, source, BULK);
@@ -186,7 +231,7 @@ bool receives_advance(engine *e, int source, waiter *w)
     }
     if (read)
         doorbell_ring(doorbell_of(&e->control, source));
-    return read;
+    return read || read_directly;
 }
 
 void receives_start(engine *e, request *r, waiter *w)

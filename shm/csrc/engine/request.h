@@ -19,7 +19,7 @@ typedef enum {
     DONE,      /* the engine will not touch its arrays again */
 } request_state;
 
-typedef enum { SUCCEEDED, MISMATCHED, ABORTED } request_outcome;
+typedef enum { SUCCEEDED, MISMATCHED, ABORTED, NO_ROOM } request_outcome;
 
 /* The part of a request that only a send or a receive has. */
 typedef struct {
@@ -30,6 +30,8 @@ typedef struct {
     bool any_size;           /* a receive with no array: the engine allocates `data` */
     bool is_probe;           /* it only finds a message, and leaves that for a receive */
     bool outlasts_engine;    /* a receive that may take what was sent before the engine ended */
+    bool is_asynchronous;    /* a send that no interrupt will cancel */
+    access_method method;    /* how a DIRECT send is to be read */
     bool matched, header_sent, needs_receipt;
     size_t moved;   /* how much of a send's payload has been written */
     uint64_t order; /* counts the posted receives, so that the earliest can be found */

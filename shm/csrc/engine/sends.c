@@ -1,8 +1,6 @@
 /* Writes each peer's sends into its rings, in the order in which they were started. */
-#define _GNU_SOURCE
 #include "engine/messages.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 
 #include "kernels/copy.h"
@@ -10,11 +8,8 @@
 static bool has_bulk_ring(engine *e, int to)
 {
     channel *c = &e->channels[to];
-    if (c->bulk == BULK_UNTRIED) {
-        size_t offset = e->bulk_offset + bulk_ring_offset(&e->rings, to);
-        bool reserved = posix_fallocate(e->bulk_fd, offset, e->rings.capacity[BULK]) == 0;
-        c->bulk = reserved ? BULK_RESERVED : BULK_UNAVAILABLE;
-    }
+    if (c->bulk == BULK_UNTRIED)
+        c->bulk = ring_reserve(&e->rings, to, BULK) ? BULK_RESERVED : BULK_UNAVAILABLE;
     return c->bulk == BULK_RESERVED;
 }
 
@@ -24,11 +19,35 @@ static bool peer_has_read_all(engine *e, int to)
     return ring_room(&e->rings, to, EAGER, capacity) == capacity;
 }
 
+/* Whether the receiver is to read the payload where it is.
+ *
+ * Staging copies twice, but on two cores at once. So the kernel's one copy, which is slower than
+ * ours, wins only if this rank has a message of its own to read meanwhile. */
+static bool locate_payload(engine *e, message *m, payload_location *location)
+{
+    if (m->header.bytes < e->tuning.direct_from || m->peer == e->control.rank)
+        return false;
+    bool is_receiving = !set_is_empty(&e->matcher.wanted) || e->matcher.posted_for_any ||
+                        !set_is_empty(&e->reading);
+    if (arena_holds(m->data, m->header.bytes, &location->address)) {
+        direct_publish_arena(&e->peers, &e->control);
+        location->method = THROUGH_ARENA;
+    } else if (m->header.bytes >= e->tuning.kernel_from && m->is_asynchronous && is_receiving) {
+        *location = (payload_location){(uintptr_t)m->data, THROUGH_KERNEL};
+    } else {
+        return false;
+    }
+    m->method = location->method;
+    return !ring_is_refused(&e->rings, m->peer, m->method);
+}
+
 static bool write_header(engine *e, request *r, waiter *w)
 {
     message *m = &r->message;
     channel *c = &e->channels[m->peer];
-    if (ring_room(&e->rings, m->peer, EAGER, sizeof m->header) < sizeof m->header)
+    payload_location location;
+    size_t room = sizeof m->header + sizeof location;
+    if (ring_room(&e->rings, m->peer, EAGER, room) < room)
         return false;
     if (m->header.lane == EXTERNAL) {
         c->backlog = (peer_has_read_all(e, m->peer) ? 0 : c->backlog) + m->header.bytes;
@@ -36,12 +55,29 @@ static bool write_header(engine *e, request *r, waiter *w)
     } else {
         /* Without a bulk ring a large payload is slow, but it needs no more memory. */
         bool bulk = m->header.bytes > e->eager_limit && has_bulk_ring(e, m->peer);
-        m->header.lane = bulk ? BULK : EAGER;
+        m->needs_receipt = bulk && locate_payload(e, m, &location);
+        m->header.lane = m->needs_receipt ? DIRECT : bulk ? BULK : EAGER;
         unblock_for(w, m->header.bytes);
         staging_pack(r->staged);
     }
     ring_write(&e->rings, m->peer, EAGER, &m->header, sizeof m->header);
+    if (m->header.lane == DIRECT)
+        ring_write(&e->rings, m->peer, EAGER, &location, sizeof location);
     return m->header_sent = true;
+}
+
+/* The receiver has answered a DIRECT send. Returns false if it must now go through the bulk ring.
+ */
+static bool was_read_directly(engine *e, message *m)
+{
+    if (ring_is_refused(&e->rings, m->peer, m->method)) {
+        m->header.lane = BULK;
+        return m->needs_receipt = false;
+    }
+    transport used = m->method == THROUGH_ARENA ? BY_ARENA : BY_KERNEL;
+    e->carried[used].calls++;
+    e->carried[used].bytes += m->header.bytes;
+    return true;
 }
 
 static size_t write_payload(engine *e, message *m, waiter *w)
@@ -59,24 +95,26 @@ static size_t write_payload(engine *e, message *m, waiter *w)
     return bytes;
 }
 
-static void set_blocked_on(engine *e, rank_set ranks)
+static _Atomic uint64_t *blocked_on(const engine *e, int rank)
 {
-    if (e->blocked_on == ranks)
+    return e->control.statuses[rank].blocked_on;
+}
+
+static void stop_sending(engine *e, int to)
+{
+    set_remove(&e->sending, to);
+    if (!set_has(&e->blocked_on, to))
         return;
-    rank_set added = ranks & ~e->blocked_on;
-    atomic_store(&e->control.statuses[e->control.rank].blocked_on, e->blocked_on = ranks);
-    while (added)
-        doorbell_ring(doorbell_of(&e->control, pop_rank(&added)));
-    if (!ranks)
-        e->deadlocked = 0;
+    set_remove(&e->blocked_on, to);
+    shared_set_remove(blocked_on(e, e->control.rank), to);
+    if (set_is_empty(&e->blocked_on))
+        set_clear(&e->deadlocked);
 }
 
 static void note_if_all_sent(engine *e, int to)
 {
-    if (list_is_empty(&e->channels[to].sends)) {
-        e->sending &= ~only(to);
-        set_blocked_on(e, e->blocked_on & e->sending);
-    }
+    if (list_is_empty(&e->channels[to].sends))
+        stop_sending(e, to);
 }
 
 bool sends_advance(engine *e, int to, waiter *w)
@@ -97,6 +135,8 @@ bool sends_advance(engine *e, int to, waiter *w)
 
         if (m->moved == bytes_in_ring(&m->header) &&
             (!m->needs_receipt || peer_has_read_all(e, to))) {
+            if (m->header.lane == DIRECT && !was_read_directly(e, m))
+                continue;
             finish(e, r, SUCCEEDED);
             finished = true;
         } else if (!bytes) {
@@ -112,27 +152,25 @@ bool sends_advance(engine *e, int to, waiter *w)
 void sends_start(engine *e, request *r, waiter *w)
 {
     int to = r->message.peer;
-    list_append(&e->channels[to].sends, &r->queue);
-    e->sending |= only(to);
+    channel *c = &e->channels[to];
+    if (!c->has_eager_ring && !(c->has_eager_ring = ring_reserve(&e->rings, to, EAGER))) {
+        finish(e, r, NO_ROOM);
+        return;
+    }
+    list_append(&c->sends, &r->queue);
+    set_add(&e->sending, to);
     sends_advance(e, to, w);
 }
 
 /* Nobody waits for an orphan, so nobody else would notice that its receiver is gone. */
 static void drop_hopeless_orphans(engine *e)
 {
-    rank_set peers = e->sending & (ranks_that_left(&e->control) | ranks_that_died(&e->control));
-    while (peers) {
-        int to = pop_rank(&peers);
+    FOR_EACH_RANK (to, &e->sending) {
         request *r = FIRST(&e->channels[to].sends, request, queue);
-        if (r->orphan)
+        if (r->orphan && has_departed(&e->control, to))
             finish(e, r, ABORTED);
         note_if_all_sent(e, to);
     }
-}
-
-static rank_set blocked_on(const engine *e, int rank)
-{
-    return atomic_load(&e->control.statuses[rank].blocked_on);
 }
 
 /* Called when nothing has moved for a while, whatever the rank waits for. It then takes in messages
@@ -142,21 +180,35 @@ static rank_set blocked_on(const engine *e, int rank)
  * stuck sees all of it. */
 void sends_stall(engine *e)
 {
-    if (e->sending)
-        drop_hopeless_orphans(e);
-    set_blocked_on(e, e->sending);
-    e->intake = 0;
-    for (int source = 0; source < e->rings.size; source++)
-        if (blocked_on(e, source) & only(e->control.rank))
-            e->intake |= only(source);
-
-    rank_set reached = e->sending;
-    for (rank_set unvisited = reached; unvisited;) {
-        rank_set further = blocked_on(e, pop_rank(&unvisited));
-        unvisited |= further & ~reached;
-        reached |= further;
+    if (!e->rings.size)
+        return;
+    int own = e->control.rank;
+    drop_hopeless_orphans(e);
+    FOR_EACH_RANK (to, &e->sending) {
+        if (!set_has(&e->blocked_on, to)) {
+            set_add(&e->blocked_on, to);
+            shared_set_add(blocked_on(e, own), to);
+            doorbell_ring(doorbell_of(&e->control, to));
+        }
     }
-    e->deadlocked = reached & only(e->control.rank) ? reached : 0;
+    set_clear(&e->intake);
+    const rank_set *senders = ring_senders(&e->rings);
+    FOR_EACH_RANK (source, senders)
+        if (shared_set_has(blocked_on(e, source), own))
+            set_add(&e->intake, source);
+
+    rank_set reached = e->sending, visited = {0};
+    for (bool grew = true; grew;) {
+        grew = false;
+        FOR_EACH_RANK (rank, &reached) {
+            if (!set_has(&visited, rank)) {
+                set_add(&visited, rank);
+                set_add_shared(&reached, blocked_on(e, rank), e->rings.size);
+                grew = true;
+            }
+        }
+    }
+    e->deadlocked = set_has(&reached, own) ? reached : (rank_set){0};
 }
 
 /* The receiver has seen the header, so the rest must follow: from a copy. */
@@ -182,6 +234,10 @@ static void orphan_send(engine *e, request *r)
 void sends_cancel(engine *e, request *r)
 {
     message *m = &r->message;
+    if (m->header.lane == DIRECT) { /* only leaving stops the receiver from trusting the array */
+        end(e);
+        return;
+    }
     if (m->header_sent && m->moved < bytes_in_ring(&m->header))
         orphan_send(e, r);
     list_remove(&r->queue);
@@ -190,8 +246,8 @@ void sends_cancel(engine *e, request *r)
 
 void sends_abort(engine *e)
 {
-    for (int to = 0; to < e->rings.size; to++)
+    FOR_EACH_RANK (to, &e->sending) {
         abort_each(e, &e->channels[to].sends);
-    e->sending = 0;
-    set_blocked_on(e, 0);
+        stop_sending(e, to);
+    }
 }

@@ -53,12 +53,13 @@ static PyObject *message_details(Request *r)
 {
     const message *m = &r->request.message;
     const message_header *h = m->matched ? &m->received : &m->header;
-    return Py_BuildValue("{sO sN sL sO sK sK sI sI sN}", "operation", r->operation, "peer",
+    return Py_BuildValue("{sO sN sL sO sK sK sI sI sN si}", "operation", r->operation, "peer",
                          rank_or_none(m->peer), "tag", (long long)h->tag, "array",
                          or_none(r->arguments[0]), "size", (unsigned long long)h->bytes, "dtype",
                          (unsigned long long)h->dtype, "item_size", h->item_bytes, "serial",
                          (unsigned)h->serial, "is_external",
-                         PyBool_FromLong(m->matched && h->lane == EXTERNAL));
+                         PyBool_FromLong(m->matched && h->lane == EXTERNAL), "direct_method",
+                         h->lane == DIRECT ? (int)m->method : 0);
 }
 
 PyObject *core_details(PyObject *Py_UNUSED(module), PyObject *object)

@@ -8,6 +8,7 @@
 typedef struct {
     Py_ssize_t mailbox, slot, eager_ring, bulk_ring;
     unsigned int first_round;
+    int fd, fan_in;
 } sizes;
 
 static bool take_ranks(Engine *self)
@@ -42,12 +43,14 @@ static const char *problem_with(const Engine *self, int size, const sizes *s)
         return "the memory is smaller than board_bytes() asks for";
     if ((uintptr_t)self->memory.buf % LINE)
         return "the memory must be aligned to 128 bytes";
+    if (s->fan_in < 0 || s->fan_in == 1)
+        return "fan_in must be 0, or at least 2";
     if (s->first_round > UINT32_MAX - 2) /* an unused mailbox reads as arrived at round 0 */
         return "first_round must leave two rounds before the counter wraps";
     if (s->eager_ring &&
         (!is_ring_size(s->eager_ring, room) || !is_ring_size(s->bulk_ring, room) ||
          (size_t)room < control_bytes(size, s->mailbox, s->slot) +
-                            rings_bytes(size, s->eager_ring) + size * size * s->bulk_ring))
+                            rings_bytes(size, s->eager_ring) + (size_t)size * size * s->bulk_ring))
         return "the rings' sizes must be powers of two that fit the memory";
     return NULL;
 }
@@ -62,23 +65,24 @@ static bool lay_out(Engine *self, const sizes *s)
     engine *core = &self->core;
     char *memory = self->memory.buf;
     core->control = control_at(memory, rank, size, s->mailbox, s->slot, s->first_round);
-    if (s->eager_ring) {
-        size_t rings_offset = control_bytes(size, s->mailbox, s->slot);
-        core->bulk_offset = rings_offset + rings_bytes(size, s->eager_ring);
-        rings_init(&core->rings, memory + rings_offset, memory + core->bulk_offset, rank, size,
-                   s->eager_ring, s->bulk_ring);
-    }
+    core->control.fan_in = size > s->fan_in ? s->fan_in : 0;
+    if (s->eager_ring)
+        rings_init(&core->rings, memory, s->fd, control_bytes(size, s->mailbox, s->slot), rank,
+                   size, s->eager_ring, s->bulk_ring);
     engine_init(core);
     return true;
 }
 
 static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
-    static char *keywords[] = {"memory",         "rank",          "global_ranks", "hooks",
-                               "checks",         "mailbox_bytes", "slot_bytes",   "work_type",
-                               "eager_bytes",    "bulk_bytes",    "eager_limit",  "fd",
-                               "external_below", "slice_from",    "stream_from",  "oversubscribed",
-                               "first_round",    "traced",        "external",     NULL};
+    static char *keywords[] = {"memory",         "rank",        "global_ranks",
+                               "hooks",          "checks",      "mailbox_bytes",
+                               "slot_bytes",     "work_type",   "eager_bytes",
+                               "bulk_bytes",     "eager_limit", "fd",
+                               "external_below", "slice_from",  "stream_from",
+                               "oversubscribed", "first_round", "traced",
+                               "external",       "direct_from", "kernel_from",
+                               "fan_in",         NULL};
     Engine *self = import_numpy() ? (Engine *)type->tp_alloc(type, 0) : NULL;
     if (!self)
         return NULL;
@@ -86,15 +90,16 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     PyObject *ranks, *hooks, *checks, *work_type = (PyObject *)&request_type;
     sizes s = {0};
     int oversubscribed = 0, traced = 0, external = 0;
-    core->tuning = (tuning){0, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX};
+    core->tuning = (tuning){0, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX};
     list_init(&self->frames);
     list_init(&self->pending);
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "w*iO!OOnn|$O!nnninnnpIpp:Engine", keywords, &self->memory, &self->rank,
-            &PyTuple_Type, &ranks, &hooks, &checks, &s.mailbox, &s.slot, &PyType_Type, &work_type,
-            &s.eager_ring, &s.bulk_ring, &core->eager_limit, &core->bulk_fd,
+            args, kwargs, "w*iO!OOnn|$O!nnninnnpIppnni:Engine", keywords, &self->memory,
+            &self->rank, &PyTuple_Type, &ranks, &hooks, &checks, &s.mailbox, &s.slot, &PyType_Type,
+            &work_type, &s.eager_ring, &s.bulk_ring, &core->eager_limit, &s.fd,
             &core->tuning.external_below, &core->tuning.slice_from, &core->tuning.stream_from,
-            &oversubscribed, &s.first_round, &traced, &external)) {
+            &oversubscribed, &s.first_round, &traced, &external, &core->tuning.direct_from,
+            &core->tuning.kernel_from, &s.fan_in)) {
         Py_DECREF(self);
         return NULL;
     }
@@ -166,22 +171,35 @@ static PyObject *engine_method_disown(Engine *self, PyObject *Py_UNUSED(none))
 
 /* ---- Other ranks ---- */
 
-static PyObject *list_of(rank_set ranks)
+static PyObject *list_of(const rank_set *ranks)
 {
-    PyObject *list = PyList_New(__builtin_popcountll(ranks));
-    for (Py_ssize_t i = 0; list && ranks; i++)
-        PyList_SET_ITEM(list, i, PyLong_FromLong(pop_rank(&ranks))); /* cached, so never NULL */
+    PyObject *list = PyList_New(0);
+    for (int rank = -1; list && (rank = set_next(ranks, rank + 1)) >= 0;) {
+        PyObject *number = PyLong_FromLong(rank);
+        if (!number || PyList_Append(list, number) < 0)
+            Py_CLEAR(list);
+        Py_XDECREF(number);
+    }
     return list;
+}
+
+static PyObject *ranks_that(const Engine *self, bool (*condition)(const control *, int))
+{
+    rank_set ranks = {0};
+    for (int rank = 0; self->memory.obj && rank < self->core.control.size; rank++)
+        if (condition(&self->core.control, rank))
+            set_add(&ranks, rank);
+    return list_of(&ranks);
 }
 
 static PyObject *engine_method_left(Engine *self, PyObject *Py_UNUSED(none))
 {
-    return list_of(self->memory.obj ? ranks_that_left(&self->core.control) : 0);
+    return ranks_that(self, has_left);
 }
 
 static PyObject *engine_method_died(Engine *self, PyObject *Py_UNUSED(none))
 {
-    return list_of(self->memory.obj ? ranks_that_died(&self->core.control) : 0);
+    return ranks_that(self, has_died);
 }
 
 static PyObject *engine_method_write_record(Engine *self, PyObject *record)
@@ -222,7 +240,7 @@ static PyObject *engine_method_head(Engine *self, PyObject *Py_UNUSED(none))
     if (!status.head)
         Py_RETURN_NONE;
     PyObject *head = Py_NewRef(owner_of(status.head));
-    return Py_BuildValue("NNd", head, list_of(status.missing), status.stalled_ns * 1e-9);
+    return Py_BuildValue("NNd", head, list_of(&status.missing), status.stalled_ns * 1e-9);
 }
 
 static PyObject *unfinished(Engine *self, bool collectives)
@@ -271,7 +289,8 @@ static PyObject *engine_method_unexpected(Engine *self, PyObject *source)
 static PyObject *engine_method_carried(Engine *self, PyObject *Py_UNUSED(none))
 {
 #define ROW(transport) self->core.carried[transport].calls, self->core.carried[transport].bytes
-    return Py_BuildValue("(kk)(kk)(kk)", ROW(BY_EXTERNAL), ROW(BY_MAILBOX), ROW(BY_SEGMENT));
+    return Py_BuildValue("(kk)(kk)(kk)(kk)(kk)", ROW(BY_EXTERNAL), ROW(BY_MAILBOX), ROW(BY_SEGMENT),
+                         ROW(BY_ARENA), ROW(BY_KERNEL));
 }
 
 #define CALL(name, arguments) {#name, METHOD(call_##name), METH_FASTCALL, NULL},

@@ -8,7 +8,10 @@ static Request *new_message(Engine *self, request_kind kind, bool asynchronous)
         return NULL;
     if (!self->external && !self->core.rings.size)
         return (Request *)PyErr_Format(PyExc_RuntimeError, "this engine has no rings for messages");
-    return request_new(self, kind, names[kind], asynchronous);
+    Request *r = request_new(self, kind, names[kind], asynchronous);
+    if (r)
+        r->request.message.is_asynchronous = asynchronous;
+    return r;
 }
 
 static bool take_peer(Request *r, PyObject *const *pair)

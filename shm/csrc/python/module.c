@@ -33,7 +33,17 @@ static PyObject *core_rings_bytes(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "in:rings_bytes", &size, &ring_bytes) ||
         !are_sizes(size, ring_bytes, 0))
         return NULL;
-    return PyLong_FromSize_t(rings_bytes(size, ring_bytes));
+    return Py_BuildValue("nn", senders_bytes(size), rings_bytes(size, ring_bytes));
+}
+
+static PyObject *core_adopt_arena(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer memory; /* never released, so that the mapping cannot be closed */
+    int fd;
+    if (!PyArg_ParseTuple(args, "w*i:adopt_arena", &memory, &fd))
+        return NULL;
+    return arena_adopt(memory.buf, memory.len, fd) ? Py_NewRef(Py_None)
+                                                   : PyErr_SetFromErrno(PyExc_OSError);
 }
 
 static PyObject *core_copy(PyObject *Py_UNUSED(module), PyObject *args)
@@ -105,6 +115,7 @@ static PyMethodDef functions[] = {
      "    slot_bytes: As for `Exchange`.\n\n"
      "Returns:\n    The number of bytes, which must start as zeros."},
     {"rings_bytes", core_rings_bytes, METH_VARARGS, NULL},
+    {"adopt_arena", core_adopt_arena, METH_VARARGS, NULL},
     {"details", core_details, METH_O, NULL},
     {"pieces", core_pieces, METH_O, NULL},
     {"is_plain", core_is_plain, METH_O, NULL},

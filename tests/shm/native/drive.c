@@ -18,6 +18,9 @@
 
 enum { MOST_RANKS = 5, BATCH = 4, MAILBOX = 256, SLOT = 4096, EAGER_RING = 256, BULK_RING = 8192 };
 
+enum { ARENA_PART = 4 << 20 };
+static char *arena;
+
 /* So long that a sleeper who is not woken fails the run, rather than being saved by a timeout. */
 static const int64_t TIMEOUT_NS = 20000000000;
 
@@ -26,6 +29,8 @@ typedef struct {
     int rank, size;
     uint64_t shared_random, own_random; /* the first runs in step on all ranks */
     long calls;
+    bool uses_arena;   /* for the arrays of the call that is being made */
+    size_t arena_used; /* wraps round within this rank's part */
     atomic_bool finished;
 } rank;
 
@@ -56,9 +61,33 @@ static uint32_t value(uint32_t call, int from, int to, size_t i)
     return (call * 64 + from * 8 + to) * 2654435761u + i * 40503;
 }
 
-static piece filled(uint32_t call, int from, int to, size_t count)
+static void *allocate(rank *self, size_t bytes)
 {
-    uint32_t *data = malloc(count * 4 + !count); /* exactly, for ASan */
+    if (!self->uses_arena)
+        return malloc(bytes + !bytes); /* exactly, for ASan */
+    if (self->arena_used + bytes >= ARENA_PART)
+        self->arena_used = 0;
+    char *data = arena + self->rank * ARENA_PART + self->arena_used;
+    self->arena_used += bytes;
+    return data;
+}
+
+static void release(char *data)
+{
+    uint64_t offset;
+    if (!arena_holds(data, 0, &offset))
+        free(data);
+}
+
+/* In a third of the calls, nearly every rank has its arrays in the arena. */
+static void choose_memory(rank *self)
+{
+    self->uses_arena = below(&self->shared_random, 3) == 0 && below(&self->own_random, 20);
+}
+
+static piece filled(rank *self, uint32_t call, int from, int to, size_t count)
+{
+    uint32_t *data = allocate(self, count * 4);
     for (size_t i = 0; i < count; i++)
         data[i] = value(call, from, to, i);
     return (piece){(char *)data, count * 4};
@@ -135,6 +164,7 @@ static void plan_collective(rank *self, operation *o)
     plan *p = &o->request.plan;
     request_init(&o->request, COLLECTIVE);
     *p = (plan){o->sends, o->receives, .signature = o->call, .audience = EVERYONE};
+    choose_memory(self);
     p->routed = below(random, 2);
     p->reducing = below(random, 2);
     if (!p->routed && below(random, 3) == 0)
@@ -150,9 +180,9 @@ static void plan_collective(rank *self, operation *o)
     o->in_place = p->reducing && !p->routed;
     for (int i = 0; i < size; i++) {
         if (p->routed || i == me)
-            p->sends[i] = filled(o->call, me, p->routed ? i : 0, counts[me]);
+            p->sends[i] = filled(self, o->call, me, p->routed ? i : 0, counts[me]);
         if (listening && (!p->reducing || i == me))
-            p->receives[i] = o->in_place ? p->sends[me] : filled(o->call, me, 0, counts[i]);
+            p->receives[i] = o->in_place ? p->sends[me] : filled(self, o->call, me, 0, counts[i]);
     }
     p->largest = plan_largest_sent(p, me, size);
 }
@@ -169,15 +199,15 @@ static void check_collective(rank *self, operation *o)
             uint32_t got = ((uint32_t *)p->receives[from].data)[i];
             CHECK(got == (o->mismatched ? value(o->call, self->rank, 0, i) : expected));
         }
-        free(p->sends[from].data);
+        release(p->sends[from].data);
         if (!o->in_place)
-            free(p->receives[from].data);
+            release(p->receives[from].data);
     }
 }
 
 /* ---- Messages: each rank sends to the next, and only then receives from the one before ---- */
 
-static void address(operation *o, request_kind kind, int peer, uint32_t tag, piece data)
+static void address(operation *o, request_kind kind, int peer, int64_t tag, piece data)
 {
     memset(o, 0, sizeof *o);
     request_init(&o->request, kind);
@@ -195,11 +225,12 @@ static bool start_and_cancel(rank *self, operation *o)
     return r->outcome == ABORTED && !(r->kind == SEND && r->message.header_sent);
 }
 
-static void transfer(rank *self, request_kind kind, int peer, uint32_t tag, piece data)
+static void transfer(rank *self, request_kind kind, int peer, int64_t tag, piece data)
 {
     operation o;
     address(&o, kind, peer, tag, data);
-    if (below(&self->own_random, 4) == 0 && !start_and_cancel(self, &o))
+    bool may_cancel = kind == RECEIVE || !self->uses_arena; /* or that would end the engine */
+    if (may_cancel && below(&self->own_random, 4) == 0 && !start_and_cancel(self, &o))
         return;
     address(&o, kind, peer, tag, data);
     start(self, &o, below(&self->own_random, 2));
@@ -207,17 +238,32 @@ static void transfer(rank *self, request_kind kind, int peer, uint32_t tag, piec
     CHECK(o.request.outcome == SUCCEEDED);
 }
 
+static void probe(rank *self, int expected_source, int64_t expected_tag)
+{
+    operation o;
+    address(&o, RECEIVE, ANY_SOURCE, ANY_TAG, (piece){0});
+    o.request.message.is_probe = true;
+    start(self, &o, false);
+    complete(self, &o);
+    const message *found = &o.request.message;
+    CHECK(found->peer == expected_source && found->received.tag == expected_tag);
+}
+
 static void pass_around(rank *self, uint32_t call)
 {
     int next = (self->rank + 1) % self->size, previous = (self->rank + self->size - 1) % self->size;
     size_t count = below(&self->shared_random, 2 << below(&self->shared_random, 13));
-    piece out = filled(call, self->rank, next, count), in = filled(0, 0, 0, count);
+    choose_memory(self);
+    piece out = filled(self, call, self->rank, next, count), in = filled(self, 0, 0, 0, count);
     transfer(self, SEND, next, call, out);
-    free(out.data);
-    transfer(self, RECEIVE, below(&self->own_random, 3) ? previous : ANY_SOURCE, call, in);
+    release(out.data);
+    if (below(&self->own_random, 4) == 0)
+        probe(self, previous, call);
+    transfer(self, RECEIVE, below(&self->own_random, 3) ? previous : ANY_SOURCE,
+             below(&self->own_random, 3) ? call : ANY_TAG, in);
     for (size_t i = 0; i < count; i++)
         CHECK(((uint32_t *)in.data)[i] == value(call, previous, self->rank, i));
-    free(in.data);
+    release(in.data);
 }
 
 /* ---- Jobs ---- */
@@ -253,9 +299,9 @@ static void await_departures(rank *self)
     start(self, &o, false);
     waiter w = waiter_for(&o.request);
     int64_t since = clock_ns();
-    while (__builtin_popcountll(w.departed) < self->size - 1)
+    while (w.departures < self->size - 1)
         CHECK(engine_wait(e, &w) == WAIT_CHECK && clock_ns() - since < TIMEOUT_NS);
-    CHECK(engine_inspect(e).missing == w.departed);
+    CHECK(engine_inspect(e).missing.words[0] == ((uint64_t)1 << self->size) - 2);
     for (int other = 1; other < self->size; other++)
         CHECK(!strcmp(e->control.statuses[other].record, "done"));
     engine_end(e);
@@ -284,8 +330,7 @@ static void *run_rank(void *argument)
 static long run_job(int size, bool oversubscribed, long calls)
 {
     size_t rings_offset = control_bytes(size, MAILBOX, SLOT);
-    size_t bulk_offset = rings_offset + rings_bytes(size, EAGER_RING);
-    size_t bytes = bulk_offset + size * size * BULK_RING;
+    size_t bytes = rings_offset + rings_bytes(size, EAGER_RING) + size * size * BULK_RING;
     int fd = memfd_create("drive", 0);
     CHECK(fd >= 0 && ftruncate(fd, bytes) == 0);
     char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
@@ -300,12 +345,10 @@ static long run_job(int size, bool oversubscribed, long calls)
         r->shared_random = 2 * size + use_avx2;
         r->own_random = 100 + i;
         e->control = control_at(memory, i, size, MAILBOX, SLOT, first_round);
-        rings_init(&e->rings, memory + rings_offset, memory + bulk_offset, i, size, EAGER_RING,
-                   BULK_RING);
-        e->tuning = (tuning){0, 2 * SLOT, 3 * SLOT};
+        e->control.fan_in = size == MOST_RANKS ? 2 : 0;
+        rings_init(&e->rings, memory, fd, rings_offset, i, size, EAGER_RING, BULK_RING);
+        e->tuning = (tuning){0, 2 * SLOT, 2 * MAILBOX, 3 * SLOT, SIZE_MAX};
         e->eager_limit = EAGER_RING / 4;
-        e->bulk_fd = fd;
-        e->bulk_offset = bulk_offset;
         e->oversubscribed = oversubscribed;
         *doorbell_of(&e->control, i) = first_doorbell;
         engine_init(e);
@@ -320,6 +363,7 @@ static long run_job(int size, bool oversubscribed, long calls)
     for (int i = 0; i < size; i++) {
         engine *e = &ranks[i].engine;
         CHECK(e->control.round < first_round && !e->background);
+        CHECK(size == 1 || e->carried[BY_ARENA].calls > 0);
         wake_ups += (uint32_t)(*doorbell_of(&e->control, i) - first_doorbell) / 2;
         engine_destroy(e);
     }
@@ -334,6 +378,11 @@ void check_reductions(void); /* reductions.c */
 int main(int count, char **arguments)
 {
     CHECK(count == 2);
+    int fd = memfd_create("arena", 0);
+    size_t bytes = MOST_RANKS * ARENA_PART;
+    CHECK(fd >= 0 && ftruncate(fd, bytes) == 0);
+    arena = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    CHECK(arena_adopt(arena, bytes, fd));
     long calls = atol(arguments[1]), wake_ups = 0;
     for (int portable = 0; portable < 2; portable++) {
         vector_choose(portable);

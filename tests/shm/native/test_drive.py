@@ -58,7 +58,7 @@ def test_tsan_finds_a_release_that_was_taken_out(tmp_path, file):
 @pytest.mark.parametrize(
     ("file", "ring"),
     [
-        ("core/control.c", "ring_each(c, atomic_exchange(c->round_sleepers, 0));"),
+        ("core/control.c", "        wake_round_sleepers(c);"),
         ("engine/sends.c", "doorbell_ring(doorbell_of(&e->control, to));"),
     ],
 )

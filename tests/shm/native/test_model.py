@@ -58,3 +58,8 @@ def test_a_planted_fault_is_caught(tmp_path, fault, symptom):
 
 def test_a_rank_of_a_pair_must_not_read_its_own_slot_back(tmp_path):
     assert "pan:1: assertion violated" in verify(tmp_path, "RANKS=2", "READ_BACK")
+
+
+def test_every_rank_reads_the_whole_sum_from_the_tree(tmp_path):
+    assert_proved(verify(tmp_path, model="tree.pml"))
+    assert "pan:1: invalid end state" in verify(tmp_path, "RESET_LATE", model="tree.pml")

@@ -1,0 +1,76 @@
+"""Tensor-parallel decoding of a small bfloat16 transformer, one token at a time.
+
+Each of two ranks has half of every layer's heads and hidden units, so a layer takes two all_reduces.
+"""
+
+import statistics
+import time
+
+import zmqdist
+
+LAYERS, WIDTH, HEADS, TOKENS = 6, 512, 8, 16
+
+
+def token_times():
+    import torch
+    import torch.distributed as dist
+    from torch.nn import functional
+
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    dist.init_process_group("zmqdist")
+    rank, size, gloo = dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo")
+
+    torch.manual_seed(0)
+    shapes = [(WIDTH, WIDTH)] * 4 + [(4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)]
+    whole = [[(torch.randn(s) / s[1] ** 0.5).bfloat16() for s in shapes] for _ in range(LAYERS)]
+    split_axes = (0, 0, 0, 1, 0, 1)
+    shard = [
+        [w.chunk(size, axis)[rank].contiguous() for w, axis in zip(layer, split_axes, strict=True)]
+        for layer in whole
+    ]
+    prompt = torch.randn(TOKENS, 1, WIDTH).bfloat16()
+
+    def decode(layers, all_reduce):
+        heads = len(layers[0][0]) * HEADS // WIDTH
+        cache = torch.empty(LAYERS, 2, heads, TOKENS, WIDTH // HEADS, dtype=torch.bfloat16)
+        for position, x in enumerate(prompt):
+            for (keys, values), (*qkv, out, up, down) in zip(cache, layers, strict=True):
+                normed = functional.rms_norm(x, [WIDTH])
+                q, k, v = (functional.linear(normed, w).view(heads, -1) for w in qkv)
+                keys[:, position], values[:, position] = k, v
+                seen = keys[:, : position + 1], values[:, : position + 1]
+                attended = functional.scaled_dot_product_attention(q[:, None], *seen)
+                all_reduce(y := functional.linear(attended.reshape(1, -1), out))
+                x = x + y
+                hidden = functional.gelu(functional.linear(functional.rms_norm(x, [WIDTH]), up))
+                all_reduce(y := functional.linear(hidden, down))
+                x = x + y
+        return x
+
+    ways = {
+        "zmqdist": dist.all_reduce,
+        "gloo": lambda tensor: dist.all_reduce(tensor, group=gloo),
+        "no communication": lambda tensor: None,
+    }
+    expected = decode(whole, ways["no communication"])
+    for name in ("zmqdist", "gloo"):
+        torch.testing.assert_close(decode(shard, ways[name]), expected, atol=0.15, rtol=0.05)
+
+    def seconds(all_reduce):
+        dist.barrier()
+        start = time.perf_counter()
+        decode(shard, all_reduce)
+        dist.barrier()
+        return (time.perf_counter() - start) / TOKENS
+
+    turns = [{name: seconds(way) for name, way in ways.items()} for _ in range(31)]
+    dist.destroy_process_group()
+    return {name: statistics.median(turn[name] for turn in turns) for name in ways}
+
+
+def test_decoding(race, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    times = zmqdist.launch(token_times, 2)[0]  # they take turns inside one job
+    measures = {name: lambda seconds=seconds: seconds for name, seconds in times.items()}
+    race("decoding", f"a token: {LAYERS} layers of width {WIDTH}, 2 ranks", measures, rounds=1)

@@ -1,0 +1,225 @@
+"""Calls that reach a peer's array where it is: through its arena, or through the kernel."""
+
+import ctypes
+import dataclasses
+import gc
+import itertools
+import os
+import random
+import signal
+import warnings
+
+import numpy as np
+import pytest
+
+import zmqdist as dist
+from tests.collectives.array_cases import OPERATIONS, Case
+from tests.collectives.scenarios import assert_same, interrupt, noise
+from tests.collectives.test_conformance import random_case
+from tests.jobs import needs, on_each_rank, on_new_ranks, on_ranks
+from zmqdist.api.shared_arrays import _arena
+
+MIB = 2**20
+
+
+def calls(transport, group=None):
+    return dist.transport_stats(group)[transport]["calls"]
+
+
+def shared(contents):
+    array = dist.empty(contents.shape, contents.dtype)
+    array[...] = contents
+    return array
+
+
+def check_every_operation(rows):
+    for seed, operation in enumerate(OPERATIONS):
+        for root in (0, 1):
+            before = calls("direct")
+            Case(operation, (rows,), root=root + seed, seed=seed, empty=dist.empty).check()
+            assert calls("direct") == before + 1, operation
+
+
+@pytest.mark.parametrize(("size", "rows"), [(2, 8193), (2, 300_001), (3, 400_003), (5, 9001)])
+def test_collectives_on_shared_arrays_are_not_staged_and_equal_numpy(size, rows):
+    on_ranks(size, check_every_operation, rows)
+
+
+@on_each_rank(3, ["segment"])
+def test_any_mixture_of_shared_and_ordinary_arrays_is_right(rank, size):
+    choose = random.Random(0)
+    for _ in range(600):
+        case, ordinary_rank = random_case(choose), choose.randrange(3 * size)
+        case = dataclasses.replace(case, empty=np.empty if rank == ordinary_rank else dist.empty)
+        case.check()
+    assert calls("direct") > 10 and calls("segment") > 10
+
+
+@on_each_rank(3)
+def test_a_reduction_has_the_same_bits_on_shared_arrays(rank, size):
+    for dtype, op in itertools.product(("float16", "float32"), ("sum", "avg")):
+        ordinary = np.random.default_rng(rank).normal(size=700_001).astype(dtype)
+        direct = shared(ordinary)
+        for array in (ordinary, direct[:-7], direct[-7:]):
+            dist.all_reduce(array, op)
+        assert direct.tobytes() == ordinary.tobytes()
+    with pytest.raises(dist.MismatchError):
+        dist.all_reduce(direct[: 100_000 + rank])
+    assert direct.tobytes() == ordinary.tobytes() and calls("direct") == 4
+
+
+@on_each_rank(3)
+def test_an_array_may_be_overwritten_as_soon_as_its_call_returns(rank, size):
+    mine, everyones = dist.empty(50_000, "int64"), dist.empty((size, 50_000), "int64")
+    for turn in range(300):
+        mine[:] = turn + rank
+        dist.all_gather_single(everyones, mine)
+        mine[:] = turn if rank == turn % size else -1
+        dist.broadcast(mine, turn % size)
+        dist.all_reduce(mine)
+        assert (mine == 3 * turn).all() and (turn + np.arange(size) == everyones.T).all()
+
+
+def exchange(array, group=None):
+    """Rank 0 sends while it has a receive pending. Returns what this rank got."""
+    inbox, other = np.zeros_like(array), 1 - dist.get_rank()
+    receive = dist.irecv(inbox, other, group)
+    if other == 0:
+        receive.wait()
+    dist.wait_all([dist.isend(array, other, group), receive])
+    return inbox
+
+
+@on_each_rank(2)
+def test_messages_are_read_from_a_shared_array_even_if_both_ranks_send_first(rank, size):
+    for length in (40_000, 3 * MIB + 1):
+        array, inbox = shared(noise(length, rank)), np.empty(length, np.uint8)
+        dist.send(array, 1 - rank)
+        array[:] = 0
+        dist.recv(inbox, 1 - rank)
+        assert_same(inbox, noise(length, 1 - rank))
+    work = dist.isend(array, 1 - rank)
+    with pytest.raises(dist.MismatchError):
+        dist.recv(inbox[1:], 1 - rank)
+    assert work.wait() and calls("direct") == 3
+
+
+def kernel_allows_reading(pid):
+    word = ctypes.c_long(7)
+    address = dist.all_gather_values(ctypes.addressof(word))[0]
+    local, remote = ((ctypes.c_size_t * 2)(at, 8) for at in (ctypes.addressof(word), address))
+    one = ctypes.c_ulong(1)
+    read = ctypes.CDLL(None).process_vm_readv(pid, local, one, remote, one, ctypes.c_ulong(0))
+    return dist.broadcast_value(read == 8, 1)
+
+
+@on_each_rank(2)
+def test_an_exchange_of_ordinary_arrays_is_read_through_the_kernel_where_that_is_allowed(
+    rank, size
+):
+    allowed = kernel_allows_reading(dist.broadcast_value(os.getpid()))
+    for view in (np.asarray, np.flip):
+        assert_same(exchange(view(noise(3 * MIB + 5, rank))), view(noise(3 * MIB + 5, 1 - rank)))
+    assert calls("cma") == (2 if allowed and rank == 0 else 0)
+
+
+def test_ranks_that_may_not_look_into_each_other_stage_everything_in_silence():
+    def rank():
+        rank = dist.get_rank()
+        arrays = noise(3 * MIB, rank), shared(noise(3 * MIB, rank))
+        libc, set_dumpable, capability_version = ctypes.CDLL(None), 4, 0x20080522
+        libc.capset((ctypes.c_uint32 * 2)(capability_version, 0), (ctypes.c_uint32 * 6)())
+        libc.prctl(set_dumpable, 0)
+        dist.barrier()
+        for array in arrays * 2:
+            assert_same(exchange(array), noise(3 * MIB, 1 - rank))
+            dist.all_reduce(total := shared(np.ones(MIB)))
+            assert (total == 2).all()
+        return calls("direct"), calls("cma")
+
+    assert on_new_ranks(2, rank) == [(0, 0)] * 2
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "arena", "kernel"])
+def test_a_death_in_mid_copy_is_named_and_never_gives_a_wrong_result(call):
+    def rank(number):
+        dist.init_process_group()
+        array = (np.empty if call == "kernel" else dist.empty)(4 * MIB, "int32")
+        with pytest.raises(dist.PeerFailedError, match="rank 0"):
+            for turn in itertools.count():
+                if (turn, number) == (3, 0):
+                    signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
+                    signal.setitimer(signal.ITIMER_REAL, 0.004)
+                array[:] = turn
+                if call == "all_reduce":
+                    dist.all_reduce(array)
+                    assert (array == 2 * turn).all()
+                else:
+                    assert (exchange(array) == turn).all()
+
+    dist.spawn(rank, nprocs=2)
+
+
+@on_each_rank(2)
+def test_an_interrupted_call_leaves_its_shared_array_alone(rank, size):
+    for call in (dist.all_reduce, lambda array, group: dist.send(array, 1, group)):
+        group, array = dist.new_group(), shared(np.ones(MIB))
+        dist.all_reduce(shared(array), group=group)  # so that the arenas are mapped
+        if rank == 0:
+            interrupt(call, array, group=group)
+            array[:] = 5
+        dist.barrier()
+        if rank == 1:
+            with pytest.raises(dist.PeerFailedError, match="rank 0"):
+                call(array, group=group) if call is dist.all_reduce else dist.recv(array, 0, group)
+        dist.barrier()
+        assert (array == (1 if rank else 5)).all()
+
+
+def reserved_bytes():
+    return os.fstat(_arena(os.getpid())._segment.fileno()).st_blocks * 512
+
+
+def test_memory_lasts_as_long_as_some_view_and_arrays_never_overlap():
+    gc.collect()
+    before, choose, alive = reserved_bytes(), random.Random(1), {}
+    for number in range(500):
+        alive[number] = shared(np.full(choose.choice([0, 1, 512, 513, 70_000]), number))[::2]
+        if choose.random() < 0.5:
+            del alive[choose.choice(list(alive))]
+    assert all((view == number).all() for number, view in alive.items())
+    assert reserved_bytes() > before + MIB
+    alive.clear()
+    assert reserved_bytes() == before
+
+
+def test_what_cannot_be_allocated_gets_a_clear_error():
+    with pytest.raises(dist.DistBackendError, match=r"needs 1024 GiB .* of shared memory"):
+        dist.empty(2**40, "uint8")
+    with pytest.raises(ValueError, match="negative length"):
+        dist.empty((2, -1))
+    with pytest.raises(TypeError, match="Python objects"):
+        dist.empty(3, object)
+
+
+@on_each_rank(1)
+def test_a_forked_child_shares_the_array_and_cannot_free_it(rank, size):
+    warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+    array = shared(np.ones(5000))
+    if not (child := os.fork()):
+        array[0] = 2
+        del array
+        shared(np.zeros(5000))
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0 and array.sum() == 5001
+
+
+@needs("torch")
+@on_each_rank(2)
+def test_a_torch_dtype_gives_a_tensor(rank, size):
+    import torch
+
+    tensor = dist.empty((3, 40_000), torch.bfloat16).fill_(1.5)
+    dist.all_reduce(tensor, async_op=True).wait()
+    assert tensor.equal(torch.full((3, 40_000), 3.0, dtype=torch.bfloat16)) and calls("direct") == 1
+    assert dist.empty(0, torch.int8).shape == (0,) and dist.empty((), torch.bool).shape == ()
