@@ -63,6 +63,7 @@ def markdown(rows):
     names = list(dict.fromkeys(["zmqdist"] + [name for row in rows for name in row["medians"]]))
     table = rows[0]["table"]
     by_row = [RATIOS.get(table, ratios)(row["medians"]) for row in rows]
+    by_row = [{}] * len(rows) if table == "lines" else by_row
     peers = list(dict.fromkeys(peer for each in by_row for peer in each))
     lines = [["", *names, *peers]]
     lines.append(["---"] + ["--:"] * (len(names) + len(peers)))

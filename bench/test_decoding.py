@@ -1,6 +1,6 @@
 """Tensor-parallel decoding of a small bfloat16 transformer, one token at a time.
 
-Each of two ranks has half of every layer's heads and hidden units, so a layer takes two all_reduces.
+Each of two ranks has half of every layer's heads and hidden units, so a layer has two all_reduces.
 """
 
 import statistics

@@ -1,9 +1,7 @@
 """How a job grows with its ranks: its start, its shared memory, and the cache lines of a call."""
 
-import shutil
 import subprocess
 import time
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,6 @@ from zmqdist.base.units import GIB, KIB, format_bytes
 from zmqdist.transports import tuning
 
 CORE = Path(__file__).parents[1] / "shm/csrc"
-MARKS, CONTROL_BLOCK = 0x2000000000, 0x2000001000  # as in lines.c
 
 
 @pytest.fixture(scope="module", params=[16, 64, 256])
@@ -61,39 +58,28 @@ def test_a_warm_run(race):
 def program(tmp_path_factory):
     path = tmp_path_factory.mktemp("lines") / "lines"
     sources = [file for part in ("core", "engine", "kernels") for file in (CORE / part).glob("*.c")]
-    command = ["cc", "-O2", "-pthread", f"-I{CORE}", Path(__file__).with_name("lines.c"), *sources]
-    subprocess.run([*command, "-o", path], check=True)
+    hooks = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
+    hooks += ["-fno-builtin", "-U_FORTIFY_SOURCE", "-Dmemcpy=counted_memcpy"]
+    main = Path(__file__).with_name("lines.c")
+    subprocess.run(["gcc", "-O1", *hooks, f"-I{CORE}", main, *sources, "-o", path], check=True)
     return path
 
 
-def lines_for_a_rank(program, operation, size, ranks, with_tree):
-    """The mean number of different 64-byte lines of shared memory that a rank reads or writes."""
-    sizes = tuning.sizes_for(ranks, 0, tuning.budget_for(ranks, 0, 16 * GIB))
-    method = (sizes.slice_from, sizes.fan_in if with_tree else 0)
-    arguments = map(str, (operation, size, ranks, sizes.mailbox, sizes.slot, *method))
-    trace = ["valgrind", "--tool=lackey", "--trace-mem=yes", "--log-fd=1", program, *arguments]
-    touched, rank = set(), None
-    with subprocess.Popen(trace, stdout=subprocess.PIPE) as valgrind:
-        accesses = subprocess.check_output(["grep", "^ . 20.\\{8\\},"], stdin=valgrind.stdout)
-    for access in accesses.splitlines():
-        address = int(access[3:].partition(b",")[0], 16)
-        if address >= CONTROL_BLOCK:
-            touched.add((rank, address // 64))
-        elif address >= MARKS:
-            rank = address - MARKS
-    assert valgrind.returncode == 0 and touched
-    return len(touched) / ranks
-
-
-@pytest.mark.skipif(not shutil.which("valgrind"), reason="needs valgrind")
 @pytest.mark.parametrize("ranks", [8, 64, 512])
 @pytest.mark.parametrize(
-    ("operation", "size"), [("barrier", 0), ("all_reduce", 8), ("all_reduce", 4 * KIB)]
+    ("operation", "size"),
+    [("barrier", 0), ("broadcast", KIB), *(("all_reduce", n) for n in (8, 4 * KIB, 256 * KIB))],
 )
 def test_cache_lines(race, program, operation, size, ranks):
-    count = partial(lines_for_a_rank, program, operation, size, ranks)
+    sizes = tuning.sizes_for(ranks, 0, tuning.budget_for(ranks, 0, 16 * GIB))
+
+    def count(slice_from, fan_in):
+        arguments = operation, size, ranks, sizes.mailbox, sizes.slot, slice_from, fan_in
+        return map(float, subprocess.check_output([program, *map(str, arguments)]).split())
+
+    mean, most = count(sizes.slice_from, sizes.fan_in)
+    flat, _ = count(sizes.slice_from, 0)
+    counts = {"zmqdist": mean, "busiest rank": most, "without the tree": flat}
     row = f"{operation} {format_bytes(size)}" if size else operation
-    measures = {"zmqdist": partial(count, True)}
-    if ranks == 64:
-        measures["no tree"] = partial(count, False)
+    measures = {name: lambda lines=lines: lines for name, lines in counts.items()}
     race("lines", f"{row}, {ranks} ranks", measures, unit="count", rounds=1)
