@@ -77,9 +77,10 @@ def test_every_example_has_a_test():
     assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in tests] == []
 
 
-def test_importing_everything_is_silent_and_leaves_torch_alone():
+def test_importing_everything_is_silent_and_leaves_torch_and_asyncio_alone():
     code = (
-        "import sys, zmqdist; from zmqdist import *; zmqdist.rpc; assert 'torch' not in sys.modules"
+        "import sys, zmqdist; from zmqdist import *; zmqdist.rpc; "
+        "assert not {'torch', 'asyncio'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

@@ -1,10 +1,10 @@
 """Binding a socket, and giving its address back whatever children the process has forked."""
 
 import os
+import struct
 import weakref
 
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
 from zmqdist.errors import DistNetworkError
 from zmqdist.wire.endpoint import PathGuard, address_in_use, ipc_path
@@ -49,7 +49,9 @@ class Listener:
             monitor.linger = 0
             try:
                 self.socket.bind(endpoint)
-                return int(parse_monitor_message(monitor.recv_multipart())["value"])
+                # pyzmq's own parser imports asyncio, which would slow every rank's start.
+                _event, fd = struct.unpack("=HI", monitor.recv_multipart()[0])
+                return int(fd)
             except zmq.ZMQError as error:
                 if error.errno == zmq.EADDRINUSE:
                     raise address_in_use(endpoint) from None
