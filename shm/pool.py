@@ -124,7 +124,8 @@ class Lender:
                 self._taking = False
 
     def _create(self, size: int) -> _Lent | None:
-        size += -size % max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))  # near sizes share
+        # Round up, so that a later message of a similar size can use the segment again.
+        size += -size % max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))
 
         def affordable() -> bool:
             return len(self._segments) < _MOST_SEGMENTS and size <= free_bytes() // 2

@@ -49,7 +49,7 @@ class Collective(_Details):
     """The call's own timeout, if it has one, and when that ends on the monotonic clock."""
     transport: int | None
     waits: tuple[float, ...]
-    """In a traced engine, the seconds spent in rounds that each rank came last to."""
+    """In a traced engine, entry i is the time waited in rounds at which rank i arrived last."""
 
 
 @dataclass(slots=True)

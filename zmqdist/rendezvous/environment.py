@@ -28,7 +28,8 @@ def find_launcher() -> Launcher | None:
         return Launcher("mpiexec", rank, size, _number("OMPI_COMM_WORLD_LOCAL_RANK"), one_host, job)
 
     rank, size = _number("PMI_RANK"), _number("PMI_SIZE")
-    by_srun = variable("SLURM_PROCID") and not variable("MPI_LOCALNRANKS")  # it sets those two too
+    # srun may set those two as well, so they alone do not show that this is mpiexec.
+    by_srun = variable("SLURM_PROCID") and not variable("MPI_LOCALNRANKS")
     if rank is not None and size and not by_srun:
         one_host = _number("MPI_LOCALNRANKS") in (None, size)
         job = str(_process_manager())

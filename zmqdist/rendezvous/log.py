@@ -38,6 +38,6 @@ class Log:
         self._store.set(f"{self._name}/step {step}", b"")
 
     def await_signal(self, step: int, seconds: float) -> None:
-        """Returns when the time is up, too."""
+        """Wait up to `seconds` for this step's signal. A timeout does not raise."""
         with contextlib.suppress(StoreTimeoutError):
             self._store.wait([f"{self._name}/step {step}"], seconds)

@@ -10,7 +10,7 @@ alternatives for those in `Sizes`.
 | larger                         | segment   |
 
 From `direct_from`, arrays from `empty` take the transport direct instead. From `kernel_from`, a
-message that is sent while another is being received takes cma, which is `process_vm_readv`.
+non-blocking send that starts while a receive is pending takes cma, which is `process_vm_readv`.
 
 Where each peer gets a different piece, they share the mailbox, so its limit is divided by their
 number. The engine makes the two comparisons, to keep Python out of small calls.
@@ -51,7 +51,7 @@ _TREE_FROM_RANKS, _FAN_IN = 33, 8
 
 
 class Sizes(msgspec.Struct, frozen=True):
-    """In bytes. Rank 0 chooses them for the whole group."""
+    """In bytes, except `fan_in`. Rank 0 chooses them for the whole group."""
 
     zmq_below: int
     mailbox: int

@@ -35,7 +35,7 @@ typedef struct {
 
 size_t control_bytes(int size, size_t mailbox_bytes, size_t slot_bytes);
 
-/* `round` is where counting starts: 0, or three or more below the wrap to test that. */
+/* `round` starts the counter: 0, or up to UINT32_MAX - 2 in tests of its wrapping around. */
 control control_at(char *memory, int rank, int size, size_t mailbox_bytes, size_t slot_bytes,
                    uint32_t round);
 

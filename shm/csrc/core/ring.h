@@ -22,7 +22,7 @@ typedef struct {
     handover handover;
 } rings;
 
-/* The memory that must be reserved from the start, and that with all the eager rings. */
+/* `senders_bytes` must be reserved from the start. `rings_bytes` adds all the eager rings. */
 size_t senders_bytes(int size);
 size_t rings_bytes(int size, size_t eager_bytes);
 

@@ -8,9 +8,9 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Staying awake must outlast a wake-up, or two ranks take turns falling asleep; and it must
- * be a small share of a few milliseconds, or a waiting rank is not idle. The idle benchmark
- * in bench/ shows the second side. */
+/* A waiter stays awake for longer than waking a peer takes, or two ranks would sleep in turns. It
+ * sleeps well within a millisecond, to save CPU time; the idle benchmark in bench/ measures that.
+ */
 enum {
     SPINS = 128,
     LEAST_YIELDS = 48,

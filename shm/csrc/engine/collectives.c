@@ -4,7 +4,7 @@
 static void begin(engine *e, request *r, waiter *w)
 {
     r->started = true;
-    r->number = r->uncounted ? e->started : ++e->started;
+    r->number = r->is_step ? e->started : ++e->started;
     if (r->waited_ns)
         r->started_ns = clock_ns();
     if (r->staged) {
@@ -23,14 +23,14 @@ static void note_wait(engine *e, request *r)
 void collectives_count(engine *e, request *r)
 {
     const plan *p = &r->plan;
-    if (r->external || r->uncounted || (p->of_strings && e->tuning.external_below))
+    if (r->external || r->is_step || (p->of_strings && e->tuning.external_below))
         return;
     size_t sent = 0, received = 0;
     for (int i = 0; i < e->control.size; i++) {
         sent += p->sends[i].bytes;
         received += p->receives[i].bytes;
     }
-    r->counted = true;
+    r->has_stats = true;
     r->transport = plan_transport(p);
     e->carried[r->transport].calls++;
     e->carried[r->transport].bytes += r->bytes = sent || p->of_strings ? sent : received;

@@ -211,8 +211,9 @@ static void stage_first_chunk(plan *p, control *c, const tuning *t, size_t sent,
         p->mailbox_share = round_down(p->mailbox_share / (c->size - 1), GRAIN);
         p->slot_share = round_down(p->slot_share / (c->size - 1), GRAIN);
     }
+    /* With a tree, an extra round costs less than reading every rank's piece. */
     p->sliced = p->reducing && !p->routed && sent >= t->slice_from &&
-                (sent > p->mailbox_share || c->fan_in); /* with a tree, rounds are the cheaper */
+                (sent > p->mailbox_share || c->fan_in);
     if (p->sliced) {
         size_t whole_slice = round_up(sent / c->size + 1, LINE);
         p->slot_share = smaller(round_down(c->slot_bytes / c->size, GRAIN), whole_slice);

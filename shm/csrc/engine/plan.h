@@ -35,7 +35,7 @@ typedef struct {
     reducer reducer;
 
     /* Instead, each rank sends a string of any length that fits its mailbox. The plan points
-     * `receives` into `strings`, which the caller frees, and sets `continues` if any rank had. */
+     * `receives` into `strings`, which the caller frees, and sets `continues` if any has more. */
     bool of_strings, continues;
     char *strings;
 
@@ -65,10 +65,10 @@ static inline bool is_listening(const plan *p, int rank)
 /* Sizes in bytes at which the method changes. All but the last two must be equal on all ranks. */
 typedef struct {
     size_t external_below; /* smaller pieces are left to the caller, once the ranks agree */
-    size_t slice_from;     /* larger reductions are shared out, one slice for each rank */
-    size_t direct_from;    /* larger pieces in an arena are not staged */
-    size_t stream_from;    /* larger outputs are written past the cache */
-    size_t kernel_from;    /* larger messages may be read through the kernel */
+    size_t slice_from;     /* from this size, each rank reduces one slice */
+    size_t direct_from;    /* from this size, pieces in an arena are not staged */
+    size_t stream_from;    /* from this size, outputs are written past the cache */
+    size_t kernel_from;    /* from this size, messages may be read through the kernel */
 } tuning;
 
 typedef enum {

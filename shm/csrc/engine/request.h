@@ -7,7 +7,7 @@
 
 enum { ANY_SOURCE = -1 };
 
-/* Matches every tag that is not negative. Those that are belong to the library. */
+/* Matches every tag from 0 up. Negative tags are reserved for the library. */
 #define ANY_TAG INT64_MIN
 
 typedef enum { COLLECTIVE, SEND, RECEIVE } request_kind;
@@ -41,13 +41,13 @@ typedef struct {
     request_kind kind;
     _Atomic request_state state;
     request_outcome outcome;
-    bool counted;        /* the next two are set: it has succeeded, and was not `external` */
+    bool has_stats;      /* the next two are set: it has succeeded, and was not `external` */
     transport transport; /* how the payload travelled */
     size_t bytes;        /* how much this rank put in or, if nothing, got out */
     bool background;     /* nobody has promised to wait for it */
     bool urgent;         /* the background thread should not leave it to occasional waiters */
     bool external;       /* the caller does all the work, and the engine only keeps the order */
-    bool uncounted;      /* a step of another collective, which takes no number of its own */
+    bool is_step;        /* a step of another collective, which takes no number of its own */
     bool has_callbacks;  /* see `engine_add_callback` */
     bool orphan;         /* the rest of a cancelled send; the engine frees it */
     bool started;        /* its inputs have been packed */
@@ -56,8 +56,8 @@ typedef struct {
     list report;     /* in one of the engine's completion queues */
     staging *staged;
 
-    /* Set only if `waited_ns` is not NULL. That has an entry for each rank: the time spent in
-     * rounds that it came last to. */
+    /* Set only if `waited_ns` is not NULL. Its entry i is how long this rank waited in the rounds
+     * at which rank i arrived last. */
     int64_t *waited_ns, started_ns, finished_ns;
 
     union {

@@ -234,7 +234,8 @@ static void orphan_send(engine *e, request *r)
 void sends_cancel(engine *e, request *r)
 {
     message *m = &r->message;
-    if (m->header.lane == DIRECT) { /* only leaving stops the receiver from trusting the array */
+    /* The receiver may be reading the array. Only leaving the group makes it discard that. */
+    if (m->header.lane == DIRECT) {
         end(e);
         return;
     }

@@ -218,7 +218,7 @@ PyObject *call_swap(Engine *self, PyObject *const *args, Py_ssize_t given)
     Request *r = new_strings(self, frame->operation, args[0]);
     if (!r)
         return NULL;
-    r->request.uncounted = true;
+    r->request.is_step = true;
     return gather_strings(r);
 }
 
@@ -232,6 +232,6 @@ PyObject *call_run_task(Engine *self, PyObject *const *args, Py_ssize_t given)
     if (!r)
         return NULL;
     r->task = Py_NewRef(args[1]);
-    r->request.external = r->request.uncounted = true;
+    r->request.external = r->request.is_step = true;
     return run_and_return(r);
 }

@@ -39,13 +39,13 @@ static PyObject *collective_details(Request *r)
     const plan *p = &q->plan;
     return Py_BuildValue(
         "{sO sK sN s(OO) sN sN si sK sK sn sN sN sN sn sN}", "operation", r->operation, "number",
-        (unsigned long long)q->number, "is_step", PyBool_FromLong(q->uncounted), "arguments",
+        (unsigned long long)q->number, "is_step", PyBool_FromLong(q->is_step), "arguments",
         or_none(r->arguments[0]), or_none(p->of_strings ? NULL : r->arguments[1]), "op",
         rank_or_none(r->op), "root", rank_or_none(r->root), "element", r->element, "signature",
         (unsigned long long)p->signature, "balance", (unsigned long long)p->balance, "largest",
         (Py_ssize_t)p->largest, "timeout", seconds_or_none(r->deadline_ns, r->timeout_ns),
         "deadline", seconds_or_none(r->deadline_ns, r->deadline_ns), "transport",
-        rank_or_none(q->counted ? (int)q->transport : -1), "size", (Py_ssize_t)q->bytes, "waits",
+        rank_or_none(q->has_stats ? (int)q->transport : -1), "size", (Py_ssize_t)q->bytes, "waits",
         waits_of(r));
 }
 

@@ -22,7 +22,7 @@ typedef struct {
     bool closed;
 
     list frames;  /* the requests that some thread blocks on, takes a step of or calls back for */
-    list pending; /* the other unsettled ones; the list holds a reference to each */
+    list pending; /* the others that `settle` has yet to clean up; holds a reference to each */
     bool has_thread;
     unsigned long server; /* the thread that is inside `serve` */
 } Engine;

@@ -99,8 +99,8 @@ static bool fits_list(call *c, const array *own, const array *list)
     return own->items == list[own_rank(c)].items;
 }
 
-/* Autograd refuses to use a saved tensor that has changed. These are the outputs for which gloo
- * tells it; programs such as DDP rely on the others going unnoticed. */
+/* Autograd refuses to use a saved tensor that has changed. Call this only in the collectives in
+ * which gloo marks its outputs as changed. Programs such as DDP rely on the others not doing so. */
 static bool tell_autograd(call *c)
 {
     PyObject *result = c->request->arguments[RESULT];

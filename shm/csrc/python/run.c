@@ -108,7 +108,7 @@ static bool settle(Request *r)
     if (r->pins)
         unpin_all(&r->pins);
     Py_CLEAR(r->task);
-    bool traced = !r->request.waited_ns || r->request.uncounted || trace(r);
+    bool traced = !r->request.waited_ns || r->request.is_step || trace(r);
     if (!r->has_been_viewed) {
         staging_free(&r->request.staged);
         Py_CLEAR(r->views);
@@ -416,7 +416,7 @@ bool run(Request *r)
         r->timeout_ns = holder->timeout_ns;
         r->deadline_ns = holder->deadline_ns;
     }
-    bool is_swap = r->request.uncounted && r->request.plan.of_strings;
+    bool is_swap = r->request.is_step && r->request.plan.of_strings;
     bool ran = holder && !holder->admits_nested && !is_swap
                    ? succeeded(PyObject_CallMethod(e->checks, "refuse_nested", "O", r->operation))
                : r->request.background && !holder ? run_in_background(r)

@@ -65,7 +65,7 @@ class HierarchicalCollectives:
         elif call.operation == "all_reduce":
             assert reduction
             self._all_reduce(own, *reduction)
-        elif call.operation.startswith("all_gather"):
+        elif call.operation in ("all_gather", "all_gather_single"):
             _fill(receives, self._all_gather(own, [len(piece) for piece in receives]))
         elif reduction:
             output = receives[self._rank]
