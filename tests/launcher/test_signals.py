@@ -52,7 +52,8 @@ def test_a_signal_to_end_reaches_every_rank_and_sets_the_status(box, name):
     job.send_signal(signal.Signals[name])
     result = finish(job)
     assert sorted(result.stdout.splitlines()) == ["[0] saved", "[1] saved"]
-    assert (result.returncode, result.stderr) == (128 + signal.Signals[name], "")
+    assert result.returncode == 128 + signal.Signals[name]
+    assert "interrupted here" in result.stderr if name == "SIGINT" else result.stderr == ""
     assert all_gone(pids)
     assert box.leftovers() == []
 
