@@ -49,6 +49,10 @@ class Communicator:
         """Calls and bytes for each of `TRANSPORTS`."""
         return self.engine.carried()
 
+    def set_timeout(self, seconds: float) -> None:
+        """Change the limit on every wait that has no timeout of its own."""
+        self.detector.seconds = seconds
+
     def raise_if_forked(self) -> None:
         if os.getpid() != self._pid:
             raise self.failure()

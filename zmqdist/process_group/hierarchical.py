@@ -65,6 +65,11 @@ class HierarchicalCommunicator(Communicator):
     def carried(self) -> tuple[tuple[int, int], ...]:
         return self._local.carried()
 
+    def set_timeout(self, seconds: float) -> None:
+        super().set_timeout(seconds)
+        self._local.set_timeout(seconds)
+        self._collectives.set_timeout(seconds)
+
     def disown(self) -> None:
         super().disown()
         self._local.disown()

@@ -35,6 +35,10 @@ class HierarchicalCollectives:
         if self._rank == hosts[self._host][_LEADER]:
             self._leaders = Connection(store, self._host, len(hosts), everyone.seconds)
 
+    def set_timeout(self, seconds: float) -> None:
+        for connection in self._connections():
+            connection.set_timeout(seconds)
+
     @contextlib.contextmanager
     def until(self, deadline: float | None) -> Iterator[None]:
         """Inside the block, wait until this time on the monotonic clock, if it is not None."""

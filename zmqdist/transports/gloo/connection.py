@@ -50,6 +50,11 @@ class Connection:
         timeout = timedelta(seconds=min(seconds, _LONGEST_SECONDS))
         self._group: Any = torch.distributed.ProcessGroupGloo(self._store, rank, size, timeout)
 
+    def set_timeout(self, seconds: float) -> None:
+        self.seconds = seconds
+        if (group := self._group) is not None:
+            group.set_timeout(timedelta(seconds=min(seconds, _LONGEST_SECONDS)))
+
     def broadcast_each(self, blocks: Sequence[tuple[Array, int]]) -> None:
         """Each block from its root."""
         works = [
