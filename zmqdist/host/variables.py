@@ -52,6 +52,13 @@ def group_timeout_variable() -> float | None:
     return None if text is None else read_seconds(text, "ZMQDIST_GROUP_TIMEOUT")
 
 
+def replace_gloo_variable() -> bool:
+    text = variable("ZMQDIST_REPLACE_GLOO") or "0"
+    if text.lower() not in _OFF + _ON:
+        raise ValueError(f"ZMQDIST_REPLACE_GLOO must be 1 or 0, not {text!r}")
+    return text.lower() in _ON
+
+
 def misspellings() -> list[str]:
     """A sentence for each variable that is nearly one of ours, or has a value that is not."""
     sentences = []
