@@ -1,10 +1,18 @@
 """The errors of zmqdist. All of them survive pickling."""
 
 from collections.abc import Iterable
+from types import ModuleType
 
 
-class DistError(RuntimeError):
-    """The base of all zmqdist's errors. A wrong argument raises `ValueError` or `TypeError`."""
+class _Base(RuntimeError):
+    """Python lets a class gain bases later only if its first base is not a built-in class."""
+
+
+class DistError(_Base):
+    """The base of all zmqdist's errors. A wrong argument raises `ValueError` or `TypeError`.
+
+    Once torch has been imported, each error is also torch.distributed's error of the same name.
+    """
 
 
 class DistStoreError(DistError):
@@ -70,6 +78,17 @@ class ProcessFailedError(DistError):
         super().__init__(message)
         self.rank = rank
         self.exitcode = exitcode
+
+
+def derive_from_namesakes(module: ModuleType) -> None:
+    """Make each error a subclass of the one with its name in `module`, which is torch.distributed.
+
+    The classes cannot be declared that way, because importing zmqdist must not import torch.
+    """
+    for ours in (DistError, DistStoreError, QueueEmptyError, DistNetworkError, DistBackendError):
+        theirs = getattr(module, ours.__name__)
+        if not issubclass(ours, theirs):
+            ours.__bases__ += (theirs,)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
