@@ -1,11 +1,18 @@
 """Makes `torch.distributed.init_process_group("zmqdist")` work.
 
-group.py  the process group that torch calls, which hands each call to an engine
-work.py   wraps our `Work` in torch's
+backend.py        the methods that torch calls on a backend, which hand each call to an engine
+reductions.py     the reductions that the engine lacks: sparse sums, and averages of integers
+work.py           wraps our `Work` in torch's
+group.py          the process group that programs get, which passes each call to the backend
+dispatch_mode.py  connects torch's dispatcher to the backend in torch 2.13
+gloo_switch.py    gives the backend to programs that ask for gloo
 
 torch calls `register` while it is being imported, in every program that uses this environment. So
-this module imports nothing until then, loads the rest only when a group is made, and cannot fail.
+this module imports nothing until then, and loads the backend only when a group is made. It can fail
+only if `ZMQDIST_REPLACE_GLOO` is set.
 """
+
+import os
 
 
 def register() -> None:
@@ -15,11 +22,21 @@ def register() -> None:
         torch.distributed.Backend.register_backend(
             "zmqdist", _create, extended_api=True, devices=["cpu"]
         )
+        from zmqdist import errors
+
+        errors.derive_from_namesakes(torch.distributed)
     except Exception:  # a torch without distributed, say; asking for the backend then says so
-        return
+        pass
+    if os.environ.get("ZMQDIST_REPLACE_GLOO"):
+        from zmqdist.host.variables import replace_gloo_variable
+
+        if replace_gloo_variable():
+            from zmqdist.torch_backend import gloo_switch
+
+            gloo_switch.install()
 
 
 def _create(options: object, backend_options: object) -> object:
-    from zmqdist.torch_backend.group import Adapter
+    from zmqdist.torch_backend.group import create
 
-    return Adapter(options, backend_options)
+    return create(options, backend_options)

@@ -1,59 +1,167 @@
-"""torch's `ProcessGroup`, answered by one of ours. Roots and peers arrive as group ranks."""
+"""The `ProcessGroup` that programs get. It passes each call to the backend.
+
+torch's own class will not do. In torch 2.13 it cannot hold a Python backend. In torch 2.14 it hides
+the backend's work in a wrapper that has only `wait` and `get_future`, so `is_completed` is never
+true, and `recv` from any rank fails.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from datetime import timedelta
-from typing import Any
+import contextlib
+import copy
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed
+from torch._C import _len_torch_dispatch_stack as _count_dispatch_modes
+from torch.autograd import profiler
 
-from zmqdist.api import collectives
-from zmqdist.errors import MismatchError
+from zmqdist.base.units import Timeout
 from zmqdist.host import folder
-from zmqdist.process_group import object_exchange
+from zmqdist.process_group.bootstrap import JobContext
 from zmqdist.process_group.group import public_group
 from zmqdist.process_group.member import Member
-from zmqdist.process_group.options import resolve_options
+from zmqdist.process_group.options import Options, resolve_options
 from zmqdist.rendezvous.init_method import RendezvousParams, check_rank
 from zmqdist.store.foreign import adapt
-from zmqdist.torch_backend.work import TorchWork, as_torch_work
-from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
+from zmqdist.torch_backend.backend import IS_NATIVE, Backend
+from zmqdist.torch_backend.dispatch_mode import BackendMode, is_ordinary
+from zmqdist.torch_backend.work import TorchWork
 
-Tensor = torch.Tensor
-Tensors = list[torch.Tensor]
-
-_Base: Any = torch.distributed.ProcessGroup  # its stubs and its real methods differ too much
-_TORCH_SUM, _SUM, _LAST_OP = torch.distributed.ReduceOp.SUM, ReduceOp.SUM, max(ReduceOp)
-_NO_TIMEOUT = timedelta(0)  # torch passes -1 ms when none was given
+_c10d: Any = torch._C._distributed_c10d  # its stubs and its real methods differ too much
+_Base: Any = _c10d.ProcessGroup
+_CPU = torch.device("cpu")
 
 
-class Adapter(_Base):  # type: ignore[misc]
-    def __init__(self, given: Any, pg_options: Any) -> None:
-        rank, size = given.group_rank, given.group_size
-        check_rank(rank, size)
-        super().__init__(rank, size)
-        self._name, self._description = str(given.group_id), "undefined"
-        world = torch.distributed.group.WORLD
-        job = world.member.job if isinstance(world, Adapter) else None
-        global_ranks = tuple(given.global_ranks_in_group or range(size))
-        folder.sweep()
-        self.member: Member = Member(
-            RendezvousParams(adapt(given.store), rank, size),
-            global_ranks,
-            resolve_options(pg_options, given.timeout),
-            name=self._name,
-            topic="init_process_group",
-            job=job,
-        )
-        self._engine = self.member.engine
+def create(given: Any, pg_options: Any) -> Group | Backend:
+    """Form the group that torch describes in `given`."""
+    rank, size, name = given.group_rank, given.group_size, str(given.group_id)
+    check_rank(rank, size)
+    world = torch.distributed.group.WORLD
+    job = world.backend.member.job if isinstance(world, Group) else None
+    global_ranks = tuple(given.global_ranks_in_group or range(size))
+    options = resolve_options(pg_options, given.timeout)
+    backend = _form(given.store, rank, global_ranks, options, name, job)
+    if IS_NATIVE and given.process_group.name() != "custom":
+        return backend  # another device has another backend, so torch's own group must hold both
+    return Group(backend, given.store.underlying_store)
+
+
+def _form(
+    store: Any,
+    rank: int,
+    global_ranks: tuple[int, ...],
+    options: Options,
+    name: str,
+    job: JobContext | None,
+) -> Backend:
+    folder.sweep()
+    params = RendezvousParams(adapt(store), rank, len(global_ranks))
+    member = Member(params, global_ranks, options, name=name, topic="init_process_group", job=job)
+    return Backend(member)
+
+
+def _operation(name: str, last_type: type | None) -> Callable[..., Any]:
+    """The group's method for the backend's method `name`.
+
+    It calls torch's own method, which reads every form of the arguments and enters the dispatcher.
+    In torch 2.13 that way is slow. So there a call goes straight to the backend if nothing watches
+    the dispatcher, and if it has the backend's own form, whose last argument is a `last_type`.
+    """
+    inherited, direct = getattr(_Base, name), getattr(Backend, name)
+    shortcut_type = None if IS_NATIVE else last_type
+
+    def method(self: Group, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and kwargs.keys() == {"opts"} and type(kwargs["opts"]) is shortcut_type:
+            args = (*args, kwargs.pop("opts"))
+        if (
+            args
+            and type(args[-1]) is shortcut_type
+            and not (kwargs or profiler._is_profiler_enabled or _count_dispatch_modes())
+        ):
+            try:
+                return direct(self.backend, *args)
+            except (TypeError, ValueError):  # nothing has been sent
+                if is_ordinary(args):
+                    raise
+        self.backend.take_latest_work()
+        route = contextlib.nullcontext() if IS_NATIVE else BackendMode(self.backend)
+        with route:
+            work = inherited(self, *args, **kwargs)
+        return self.backend.take_latest_work() or work
+
+    # torch's method calls the subclass's again, unless the calling function has the same name.
+    method.__code__ = method.__code__.replace(co_name=name)
+    method.__name__, method.__doc__ = name, inherited.__doc__
+    return method
+
+
+def _older_name(method: Callable[..., Any]) -> property:
+    """An alias. It hides while `method` calls torch's own, which would otherwise call the alias."""
+
+    def get(self: Group) -> Any:
+        if sys._getframe(1).f_code is method.__code__:
+            raise AttributeError
+        return method.__get__(self)
+
+    return property(get)
+
+
+class Group(_Base):  # type: ignore[misc]
+    """`reported_name` is the backend's name for Python code. C++ is always told "zmqdist", because
+    DistributedDataParallel takes a backend named "gloo" for an object of gloo's C++ class."""
+
+    def __init__(self, backend: Backend, store: Any) -> None:
+        super().__init__(backend.member.rank, backend.member.size)
+        self.backend, self._store, self.reported_name = backend, store, "zmqdist"
+        self._name, self._description, self._splits = backend.member.name, "undefined", 0
+        self._register_backend(_CPU, _Base.BackendType.CUSTOM, backend if IS_NATIVE else None)
+        self._set_default_backend(_Base.BackendType.CUSTOM)
 
     def __repr__(self) -> str:
-        return f"<zmqdist backend for {public_group(self.member)!r}>"
+        return f"<zmqdist backend for {public_group(self.backend.member)!r}>"
+
+    barrier = _operation("barrier", _c10d.BarrierOptions)
+    monitored_barrier = _operation("monitored_barrier", None)
+    broadcast = _operation("broadcast", _c10d.BroadcastOptions)
+    allreduce = _operation("allreduce", _c10d.AllreduceOptions)
+    allreduce_coalesced = _operation("allreduce_coalesced", _c10d.AllreduceCoalescedOptions)
+    reduce = _operation("reduce", _c10d.ReduceOptions)
+    allgather = _operation("allgather", _c10d.AllgatherOptions)
+    allgather_coalesced = _operation("allgather_coalesced", _c10d.AllgatherOptions)
+    all_gather_single = _operation("all_gather_single", _c10d.AllgatherOptions)
+    all_gather_single_coalesced = _operation("all_gather_single_coalesced", _c10d.AllgatherOptions)
+    gather = _operation("gather", _c10d.GatherOptions)
+    scatter = _operation("scatter", _c10d.ScatterOptions)
+    reduce_scatter = _operation("reduce_scatter", _c10d.ReduceScatterOptions)
+    reduce_scatter_single = _operation("reduce_scatter_single", _c10d.ReduceScatterOptions)
+    reduce_scatter_single_coalesced = _operation(
+        "reduce_scatter_single_coalesced", _c10d.ReduceScatterOptions
+    )
+    alltoall = _operation("alltoall", _c10d.AllToAllOptions)
+    all_to_all_single = _operation("all_to_all_single", _c10d.AllToAllOptions)
+    send = _operation("send", int)
+    recv = _operation("recv", int)
+    recv_anysource = _operation("recv_anysource", int)
+
+    _allgather_base = _older_name(all_gather_single)
+    allgather_into_tensor_coalesced = _older_name(all_gather_single_coalesced)
+    _reduce_scatter_base = _older_name(reduce_scatter_single)
+    reduce_scatter_tensor_coalesced = _older_name(reduce_scatter_single_coalesced)
+    alltoall_base = _older_name(all_to_all_single)
+
+    # Names
+
+    def name(self) -> str:
+        return self.reported_name
+
+    _get_backend_name = name
 
     def getBackendName(self) -> str:
-        return "zmqdist"
+        return self.backend.getBackendName()
 
     def getGroupName(self) -> str:
         return self._name
@@ -67,205 +175,76 @@ class Adapter(_Base):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    # What torch's own group would ask its backend
+
+    def _get_backend(self, device: torch.device | str) -> Backend:
+        if torch.device(device).type != "cpu":
+            raise RuntimeError(f"zmqdist is CPU only, so the group has no backend for {device}")
+        return self.backend
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def set_timeout(self, timeout: Timeout) -> None:
+        self.backend.set_timeout(timeout)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.backend._get_sequence_number_for_group()
+
+    def _set_sequence_number_for_group(self) -> None:
+        self.backend._set_sequence_number_for_group()
+
+    def _start_coalescing(self, device_type: torch.device) -> None:
+        self._get_backend(device_type).start_coalescing()
+
+    def _end_coalescing(self, device_type: torch.device) -> TorchWork:
+        return self._get_backend(device_type).end_coalescing()
+
+    def _has_hooks(self) -> bool:
+        return False
+
     def shutdown(self) -> None:
-        self.member.destroy()
+        self.backend.shutdown()
 
     def abort(self) -> None:
-        self.member.close()
+        self.backend.abort()
 
-    def barrier(self, opts: Any = None) -> TorchWork:
-        return as_torch_work(self._engine.barrier(*_async_and_timeout(opts)), [])
+    # New groups
 
-    def monitored_barrier(
-        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
-    ) -> None:
-        collectives.monitored_barrier(public_group(self.member), timeout)
-
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        tensor = _only(tensors)
-        work = self._engine.broadcast(tensor, None, _root(opts), *_async_and_timeout(opts))
-        return as_torch_work(work, [tensor])
-
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        tensor = _only(tensors)
-        if tensor.is_sparse:
-            return self.allreduce_coalesced([tensor], opts)
-        asynchronous, timeout = _async_and_timeout(opts)
-        work = self._engine.all_reduce(tensor, _op(opts), asynchronous, timeout)
-        return as_torch_work(work, [tensor])
-
-    def reduce(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        tensor = _only(tensors)
-        work = self._engine.reduce(tensor, _op(opts), None, _root(opts), *_async_and_timeout(opts))
-        return as_torch_work(work, [tensor])
-
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
-        gathered = _only(outputs)
-        return as_torch_work(
-            self._engine.all_gather(gathered, _only(inputs), *_async_and_timeout(opts)), gathered
-        )
-
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        return as_torch_work(
-            self._engine.all_gather_single(output, input, *_async_and_timeout(opts)), [output]
-        )
-
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> TorchWork:
-        gathered = _only(outputs) if outputs else []
-        work = self._engine.gather(
-            gathered, _only(inputs), None, _root(opts), *_async_and_timeout(opts)
-        )
-        return as_torch_work(work, gathered)
-
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> TorchWork:
-        pieces = _only(inputs) if inputs else None
-        work = self._engine.scatter(
-            _only(outputs), pieces, None, _root(opts), *_async_and_timeout(opts)
-        )
-        return as_torch_work(work, outputs)
-
-    def reduce_scatter(
-        self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
-    ) -> TorchWork:
-        call = self._engine.reduce_scatter
-        return self._coalesced(call, zip(outputs, inputs, strict=True), outputs, opts, _op(opts))
-
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
-        work = self._engine.reduce_scatter_single(
-            output, input, _op(opts), *_async_and_timeout(opts)
-        )
-        return as_torch_work(work, [output])
-
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
-        return as_torch_work(
-            self._engine.all_to_all(outputs, inputs, *_async_and_timeout(opts)), outputs
-        )
-
-    def all_to_all_single(
+    def split_group(
         self,
-        output: Tensor,
-        input: Tensor,
-        output_splits: list[int],
-        input_splits: list[int],
+        ranks: Sequence[int],
+        timeout: Timeout | None = None,
         opts: Any = None,
-    ) -> TorchWork:
-        work = self._engine.all_to_all_single(
-            output, input, output_splits, input_splits, *_async_and_timeout(opts)
-        )
-        return as_torch_work(work, [output])
-
-    def send(self, tensors: Tensors, dst: int, tag: int) -> TorchWork:
-        return as_torch_work(self._engine.isend(_only(tensors), None, dst, tag), tensors)
-
-    def recv(self, tensors: Tensors, src: int | None, tag: int) -> TorchWork:
-        return as_torch_work(self._engine.irecv(_only(tensors), None, src, tag), tensors)
-
-    def recv_anysource(self, tensors: Tensors, tag: int) -> TorchWork:
-        return self.recv(tensors, None, tag)
-
-    # Several collectives as one piece of work
-
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
-        if not any(tensor.is_sparse for tensor in tensors):
-            return self._coalesced(self._engine.all_reduce, zip(tensors), tensors, opts, _op(opts))
-        if to_reduce_op(_op(opts)) is not ReduceOp.SUM:
-            raise ValueError("sparse tensors can only be summed")
-
-        def task() -> MismatchError | None:
-            try:
-                for tensor in tensors:
-                    _sum(tensor, self.member)
-            except MismatchError as error:
-                return error
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[torch.device] | None = None,
+    ) -> Group | None:
+        """Form a group of some of this one's ranks. Any other rank gets None."""
+        parent, ranks = self.backend.member, list(map(operator.index, ranks))
+        if not ranks or len(set(ranks) & set(range(parent.size))) != len(ranks):
+            raise ValueError(
+                f"split_group needs different ranks from 0 to {parent.size - 1}, not {ranks}"
+            )
+        for device in device_types or ():
+            self._get_backend(device)
+        if not IS_NATIVE:
+            ranks.sort()  # as torch 2.13 does for its own groups
+        description = group_desc or f"{self._description}:split:{self._splits}"
+        self._splits += 1
+        if parent.rank not in ranks:
             return None
+        if opts is None:
+            opts = copy.copy(parent.options)
+            opts._timeout = parent.communicator.detector.seconds
+        name = group_name or f"{self._name}:split:{ranks}"
+        store = _c10d.PrefixStore(f"{name}/", self._store)
+        global_ranks = tuple(parent.global_ranks[rank] for rank in ranks)
+        options = resolve_options(opts, timeout)
+        backend = _form(store, ranks.index(parent.rank), global_ranks, options, name, parent.job)
+        group = Group(backend, store)
+        group.reported_name, group._description = self.reported_name, description
+        return group
 
-        return as_torch_work(
-            self._engine.run_task("all_reduce", task, *_async_and_timeout(opts)), tensors
-        )
-
-    def allgather_coalesced(
-        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
-    ) -> TorchWork:
-        """Here `outputs` has a list for each rank."""
-        calls = zip(zip(*outputs, strict=True), inputs, strict=True)
-        results = [tensor for each in outputs for tensor in each]
-        return self._coalesced(self._engine.all_gather, calls, results, opts)
-
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> TorchWork:
-        calls = zip(outputs, inputs, strict=True)
-        return self._coalesced(self._engine.all_gather_single, calls, outputs, opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> TorchWork:
-        calls = zip(outputs, inputs, strict=True)
-        return self._coalesced(self._engine.reduce_scatter_single, calls, outputs, opts, _op(opts))
-
-    def _coalesced(
-        self,
-        call: Callable[..., Any],
-        arrays: Iterable[Sequence[Any]],
-        results: Tensors,
-        opts: Any,
-        *op: Any,
-    ) -> TorchWork:
-        rest = (*op, *_async_and_timeout(opts))
-        works = [call(*each, *rest) for each in list(arrays)]
-        return as_torch_work(works.pop() if works else None, results, [w for w in works if w])
-
-    # Older names, which parts of torch still call.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
-
-def _only(items: Any) -> Any:
-    if type(items) is not list and isinstance(items, Tensor):
-        return items
-    if len(items) != 1:
-        raise ValueError(f"the zmqdist backend takes one tensor for each rank, not {len(items)}")
-    return items[0]
-
-
-def _async_and_timeout(opts: Any) -> tuple[bool, float | None]:
-    """Whether the call is asynchronous, and its own timeout."""
-    try:
-        timeout = opts.timeout
-        return opts.asyncOp, timeout.total_seconds() if timeout > _NO_TIMEOUT else None
-    except AttributeError:  # no options were given
-        return True, None
-
-
-def _root(opts: Any) -> int:
-    return int(getattr(opts, "rootRank", opts or 0))
-
-
-def _op(opts: Any) -> Any:
-    """Comparing with the usual operation takes a third of the time that reading it out does."""
-    try:
-        op = opts.reduceOp
-    except AttributeError:
-        return ReduceOp.SUM if opts is None else opts
-    if op == _TORCH_SUM:
-        return _SUM
-    number = op.op.value  # torch numbers its operations as we do
-    return number if number <= _LAST_OP else op.op
-
-
-def _sum(tensor: Tensor, member: Member) -> None:
-    """Also for sparse tensors, such as the gradients of a sparse embedding."""
-    if not tensor.is_sparse:
-        member.engine.all_reduce(tensor, _SUM, False)
-        return
-    own = tensor.detach().coalesce()
-    parts = object_exchange.all_gather(member, "all_reduce(sparse)", (own.indices(), own.values()))
-    indices, values = zip(*parts, strict=True)
-    total = torch.sparse_coo_tensor(
-        torch.cat(indices, 1), torch.cat(values), own.shape, device="cpu", check_invariants=True
-    )
-    with torch.no_grad():
-        tensor.copy_(total.coalesce())
+    def merge_remote_group(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("the zmqdist backend cannot merge groups; use new_group")

@@ -16,46 +16,41 @@ _initialize: Any = torch.distributed.Work.__init__
 
 
 class TorchWork(torch.distributed.Work):
-    """With no `work`, the operation is done already. `earlier` work is a part of it too."""
+    """It is complete when all the `works` are, and then `tensors` hold the results."""
 
-    def __init__(
-        self, work: Work | None, results: list[torch.Tensor], earlier: Sequence[Work] = ()
-    ) -> None:
+    def __init__(self, works: Sequence[Work], tensors: list[torch.Tensor]) -> None:
         _initialize(self)
-        self._work, self._results, self._earlier = work, results, earlier
+        self.works, self.tensors = works, tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._work is not None:
-            self._work.wait(timeout or None)
-            for work in self._earlier:
-                work.wait()
+        for work in self.works:
+            work.wait(timeout or None)
         return True
 
     def is_completed(self) -> bool:
-        return not self._work or self._work.is_completed()
+        return all(work.is_completed() for work in self.works)
 
     def is_success(self) -> bool:
         return self.is_completed() and self.exception() is None
 
     def exception(self) -> BaseException | None:
-        errors = (work.exception() for work in (*self._earlier, self._work) if work)
-        return next(filter(None, errors), None)
+        return next(filter(None, (work.exception() for work in self.works)), None)
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._results
+        return self.tensors
 
     def source_rank(self) -> int:
-        if not self._work:
+        if len(self.works) != 1:
             raise ValueError("only a receive has a source rank")
-        return self._work.source_rank()
+        return self.works[0].source_rank()
 
     _source_rank = source_rank
 
     def get_future(self) -> Any:
         future: Any = torch.futures.Future()
-        if not self._work or self.is_success():
-            future.set_result(self._results)
+        if self.is_success():
+            future.set_result(self.tensors)
             return future
 
         def complete(_: object) -> None:
@@ -64,15 +59,16 @@ class TorchWork(torch.distributed.Work):
             except Exception as error:
                 future.set_exception(error)
             else:
-                future.set_result(self._results)
+                future.set_result(self.tensors)
 
         # C++ takes the exception of `set_exception` for a value, and crashes. It does understand
         # a callback that raises, though it keeps only the text.
         checked = future.then(lambda done: done.value())
-        if details(self._work).hooks.is_background_thread():
+        last = self.works[-1]
+        if details(last).hooks.is_background_thread():
             # Waiting for torch's future would block the one thread that can complete it.
-            self._work._await(None)
-        self._work.get_future().add_done_callback(complete)
+            last._await(None)
+        last.get_future().add_done_callback(complete)
         if torch._C._current_graph_task_id() != -1:
             # DDP waits for this future at the end of the backward pass, and turns any error into a
             # RuntimeError. Waiting just before it does raises the error with its own type.
@@ -81,11 +77,5 @@ class TorchWork(torch.distributed.Work):
         return checked
 
 
-_DONE = TorchWork(None, [])
-
-
-def as_torch_work(
-    work: Work | None, results: list[torch.Tensor], earlier: Sequence[Work] = ()
-) -> TorchWork:
-    """A blocking call has no `work`. torch only waits for what it returns, so one object serves."""
-    return _DONE if work is None else TorchWork(work, results, earlier)
+DONE = TorchWork((), [])
+"""A blocking call returns this. torch only waits for it, so one object serves every call."""

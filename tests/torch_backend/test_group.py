@@ -1,0 +1,266 @@
+"""A group's own methods, and torch's tools that watch collectives, behave as they do on gloo."""
+
+import pickle
+import time
+from datetime import timedelta
+
+import pytest
+
+import zmqdist
+from tests.torch_backend.test_operations import same, values
+
+torch = pytest.importorskip("torch")
+dist, c10d = torch.distributed, torch._C._distributed_c10d
+Op, CPU = dist.ReduceOp, torch.device("cpu")
+LONG, BRIEF = timedelta(seconds=30), timedelta(seconds=0.2)
+SIZE = 3
+IS_2_13 = torch.__version__.startswith("2.13.")
+
+
+def options(kind, **fields):
+    made = getattr(c10d, f"{kind}Options")()
+    for name, value in fields.items():
+        setattr(made, name, value)
+    return made
+
+
+def every_form(group):
+    """Calls each of torch's overloads, and returns the results."""
+    rank, results = group.rank(), []
+
+    def keep(result, work):
+        work.wait()
+        results.append(result)
+
+    def own():
+        return values(rank, 3)
+
+    def blanks(width=3):
+        return [torch.zeros(width) for _ in range(SIZE)]
+
+    keep(x := own(), group.allreduce(x))
+    keep(x := own(), group.allreduce([x]))
+    keep(x := own(), group.allreduce([x], Op.PRODUCT))
+    keep(x := own(), group.allreduce([x], op=Op.MAX))
+    keep(x := own(), group.allreduce(tensor=x, op=Op.MIN, timeout=LONG))
+    keep(x := own(), group.allreduce([x], opts=options("Allreduce", reduceOp=Op.MAX)))
+    keep(x := own(), group.allreduce(tensors=[x], opts=options("Allreduce", reduceOp=Op.AVG)))
+    keep(xs := [own(), own()], group.allreduce_coalesced(xs))
+    keep(x := own(), group.broadcast(x, 2))
+    keep(x := own(), group.broadcast(x, root=1))
+    keep(x := own(), group.broadcast([x]))
+    x = own()
+    keep(x if rank == 1 else None, group.reduce(x, 1))
+    x = own()
+    keep(x if rank == 2 else None, group.reduce(x, root=2, op=Op.PRODUCT))
+    keep(out := blanks(), group.allgather(out, own()))
+    keep(out := blanks(), group.allgather([out], [own()]))
+    keep(out := [[x] for x in blanks()], group.allgather_coalesced(out, [own()]))
+    keep(out := blanks() if rank == 1 else [], group.gather(out, own(), 1))
+    pieces = [values(10 * rank + n, 3) for n in range(SIZE)]
+    keep(x := own(), group.scatter(x, pieces if rank == 2 else [], root=2))
+    keep(x := own(), group.reduce_scatter(x, pieces, op=Op.MAX))
+    for name in ("all_gather_single", "_allgather_base"):
+        keep(x := torch.zeros(9), getattr(group, name)(x, own()))
+    for name in ("all_gather_single_coalesced", "allgather_into_tensor_coalesced"):
+        keep(x := torch.zeros(9), getattr(group, name)([x], [own()]))
+    for name in ("reduce_scatter_single", "_reduce_scatter_base"):
+        keep(x := own(), getattr(group, name)(x, torch.cat(pieces)))
+    for name in ("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"):
+        keep(x := own(), getattr(group, name)([x], [torch.cat(pieces)]))
+    for name in ("all_to_all_single", "alltoall_base"):
+        keep(x := own(), getattr(group, name)(x, own(), [], [], timeout=LONG))
+    if not IS_2_13:
+        with pytest.raises(RuntimeError, match=f"{group.name()} does not support gather_single"):
+            dist.gather_single(own(), torch.zeros(9) if rank == 1 else None, 1, group)
+    sending = group.send([own()], dstRank=(rank + 1) % SIZE, tag=4)
+    keep(x := own(), group.recv([x], srcRank=(rank - 1) % SIZE, tag=4))
+    keep(None, sending)
+    keep(None, group.barrier())
+    keep(None, group.barrier(timeout=LONG))
+    group.monitored_barrier(LONG, wait_all_ranks=True)
+    return results
+
+
+def bad_arguments_are_refused(group):
+    for call in (
+        lambda: group.reduce(torch.ones(1), "first"),
+        lambda: group.allreduce([torch.ones(1)], operation=Op.MAX),
+    ):
+        with pytest.raises(TypeError, match="incompatible function arguments"):
+            call()
+    with pytest.raises(ValueError, match="one tensor for each rank, not 2"):
+        group.allreduce([torch.ones(1), torch.ones(1)])
+    with pytest.raises(ValueError, match="=3 is not a rank of a group of 3"):
+        group.broadcast(torch.ones(1), root=3)
+    with pytest.raises(ValueError, match="not 'PREMUL_SUM'"):
+        dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0), group)
+    for ranks in ([], [0, 0], [0, 3]):
+        with pytest.raises(ValueError, match="different ranks from 0 to 2"):
+            group.split_group(ranks)
+    with pytest.raises(NotImplementedError, match="cannot merge"):
+        group.merge_remote_group(dist.HashStore(), 2)
+
+
+def work_can_be_polled_and_names_its_source(group):
+    rank = group.rank()
+    work = group.allreduce(x := values(rank, 2), op=Op.MAX)
+    deadline = time.monotonic() + 30
+    while not work.is_completed():
+        assert time.monotonic() < deadline
+    same([x, *work.result()], [values(2, 2)] * 2)
+    if rank == 2:
+        dist.send(x, 0, group)
+    elif rank == 0:
+        assert dist.recv(x, group=group) == 2
+
+
+def splits(group):
+    results = []
+    for name, ranks in (("pair", [0, 1]), ("reversed", [2, 1])):
+        part = group.split_group(ranks, group_name=f"{group.name()} {name}", group_desc=name)
+        results.append(str(part and (part.rank(), part.size(), part.group_desc)))
+        if part:
+            part.allreduce(x := values(group.rank(), 2)).wait()
+            results.append(x)
+        group.barrier().wait()  # gloo loses a message if its sender drops the group too soon
+    return results
+
+
+def facts(group):
+    before = group._get_sequence_number_for_group()
+    dist.all_reduce(torch.ones(1), group=group)
+    dist.broadcast(torch.ones(1), 0, group)
+    group.get_group_store().set(f"from {group.rank()}", str(group.rank()))
+    return [
+        group._get_sequence_number_for_group() - before,
+        group.get_group_store().get(f"from {(group.rank() + 1) % SIZE}"),
+        dist.distributed_c10d._get_process_group_store(group).get("from 0"),
+        CPU in group._device_types,
+    ]
+
+
+def coalescing_waits_for_every_call(group):
+    rank = group.rank()
+    for async_ops in (False, True):
+        time.sleep(0.05 * (rank == 2))  # so that the others get to the end of the block first
+        with dist._coalescing_manager(group, CPU, async_ops) as manager:
+            dist.irecv(received := torch.zeros(2), (rank - 1) % SIZE, group)
+            dist.isend(values(rank, 2), (rank + 1) % SIZE, group)
+            dist.all_reduce(total := values(rank, 3), group=group)
+        manager.wait()
+        same([received, total], [values((rank - 1) % SIZE, 2), sum(values(n, 3) for n in range(3))])
+
+
+def watched(group):
+    """What the profiler and a dispatch mode see, and what meta and fake tensors give."""
+    from torch._subclasses import FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        _should_skip_dynamo = classmethod(lambda cls: False)
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.name())
+            return func(*args, **kwargs or {})
+
+    def calls(x, out):
+        dist.all_reduce(x, group=group)
+        dist.broadcast(x, 1, group, async_op=True).wait()
+        dist.all_gather_single(out, x, group)
+        return out
+
+    with torch.autograd.profiler.profile() as profile:
+        results = [calls(values(group.rank(), 2), torch.zeros(6))]
+        if group.name() == "zmqdist":
+            work_can_be_polled_and_names_its_source(group)
+    seen += [event.name for event in profile.function_events if "c10d::" in event.name][:3]
+    with Recorder():
+        results.append(calls(values(group.rank(), 2), torch.zeros(6)))
+    if group.rank() == 0:  # these send nothing, so one rank may call them alone
+        calls(torch.ones(2, device="meta"), torch.ones(6, device="meta"))
+        with FakeTensorMode():
+            calls(*(fakes := (torch.ones(2), torch.ones(6))))
+        calls(*fakes)
+    assert len(seen := [name for name in seen if "c10d::" in name]) == 6
+    return [*results, str(seen)]
+
+
+def integers_are_averaged_as_in_nccl(group):
+    rank = group.rank()
+    rows = torch.tensor([[1, -1, 7, 2**61, 0], [1, -2, -9, 2**61, 0], [2, -2, 1, 2**61 + 5, 0]])
+    mean = torch.tensor([1, -1, 0, 2**61 + 1, 0])
+    for async_op in (False, True):
+        how = {"op": Op.AVG, "group": group, "async_op": async_op}
+        with torch.inference_mode():
+            x, y, z = (rows[rank].clone() for _ in range(3))
+        small, first, second = torch.tensor(rank + 5, dtype=torch.uint8), x * 0, x * 0
+        works = [
+            dist.all_reduce(x, **how),
+            dist.all_reduce(small, **how),
+            dist.reduce(y, 1, **how),
+            dist.reduce_scatter(first, [z, -z, z], **how),
+            dist.reduce_scatter_single(second, torch.cat([z, -z, z]), **how),
+        ]
+        for work in filter(None, works):
+            work.wait()
+        signed = -mean if rank == 1 else mean
+        expected = [mean, torch.tensor(6).byte(), mean if rank == 1 else rows[rank], signed, signed]
+        same([x, small, y, first, second], expected)
+
+    with pytest.raises(zmqdist.MismatchError, match="AVG"):
+        dist.all_reduce(x := rows[rank].clone(), Op.AVG if rank else Op.SUM, group)
+    same([x], [rows[rank]])
+    with pytest.raises(TypeError, match="AVG has no meaning for bool"):
+        dist.all_reduce(torch.tensor(True), Op.AVG, group)
+    with pytest.raises(ValueError, match="its size must be 3 times"):
+        dist.reduce_scatter_single(x, x.clone(), Op.AVG, group)
+
+
+def timeouts_hold_and_are_torchs_errors(rank):
+    first, second = dist.new_group([0, 1]), dist.new_group([1, 2])
+    if rank != 1:
+        group = second if rank else first
+        if rank == 0:
+            group.set_timeout(BRIEF)
+        with pytest.raises(dist.DistBackendError, match="0.2 s") as raised:
+            (group.barrier(timeout=BRIEF) if rank else group.allreduce(torch.ones(1))).wait()
+        copy = pickle.loads(pickle.dumps(raised.value))
+        assert type(copy) is zmqdist.DistTimeoutError and copy.ranks == [1]
+    dist.barrier()
+
+
+def compare_with_gloo(rank):
+    dist.init_process_group("zmqdist", timeout=LONG)
+    ours, gloo = dist.group.WORLD, dist.new_group(backend="gloo", timeout=LONG)
+    for case in (every_form, splits, watched):
+        same(case(ours), case(gloo))
+    assert facts(ours) == facts(gloo)
+    bad_arguments_are_refused(ours)
+    work_can_be_polled_and_names_its_source(ours)
+    coalescing_waits_for_every_call(ours)
+    integers_are_averaged_as_in_nccl(ours)
+    timeouts_hold_and_are_torchs_errors(rank)
+    if not IS_2_13:
+        assert isinstance(ours._get_backend(CPU), c10d.Backend)
+        mixed = dist.new_group(backend="cpu:zmqdist,cuda:gloo")
+        names = [mixed._get_backend(torch.device(kind)).name() for kind in ("cpu", "cuda")]
+        assert names == ["zmqdist", "gloo"]
+        dist.all_reduce(x := values(rank, 2), Op.MAX, mixed)
+        same([x], [values(2, 2)])
+    dist.destroy_process_group()
+
+
+def test_a_group_behaves_as_gloos_does(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    zmqdist.spawn(compare_with_gloo, nprocs=SIZE)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["DistError", "DistBackendError", "DistNetworkError", "DistStoreError", "QueueEmptyError"],
+)
+def test_our_errors_are_torchs_too(name):
+    assert issubclass(getattr(zmqdist, name), getattr(dist, name))
