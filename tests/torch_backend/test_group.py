@@ -1,5 +1,6 @@
 """A group's own methods, and torch's tools that watch collectives, behave as they do on gloo."""
 
+import os
 import pickle
 import time
 from datetime import timedelta
@@ -7,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 import zmqdist
-from tests.torch_backend.test_operations import same, values
+from tests.torch_backend.test_operations import collectives, same, values
 
 torch = pytest.importorskip("torch")
 dist, c10d = torch.distributed, torch._C._distributed_c10d
@@ -116,14 +117,15 @@ def work_can_be_polled_and_names_its_source(group):
 
 
 def splits(group):
+    """A call on a part of gloo's sometimes hangs, so only ours are used."""
     results = []
     for name, ranks in (("pair", [0, 1]), ("reversed", [2, 1])):
         part = group.split_group(ranks, group_name=f"{group.name()} {name}", group_desc=name)
         results.append(str(part and (part.rank(), part.size(), part.group_desc)))
-        if part:
+        if part and group.name() == "zmqdist":
             part.allreduce(x := values(group.rank(), 2)).wait()
-            results.append(x)
-        group.barrier().wait()  # gloo loses a message if its sender drops the group too soon
+            same([x], [sum(values(rank, 2) for rank in ranks)])
+        group.barrier().wait()
     return results
 
 
@@ -184,8 +186,9 @@ def watched(group):
         with FakeTensorMode():
             calls(*(fakes := (torch.ones(2), torch.ones(6))))
         calls(*fakes)
-    assert len(seen := [name for name in seen if "c10d::" in name]) == 6
-    return [*results, str(seen)]
+    names = [name for name in seen if "c10d::" in name]
+    assert len(names) == 6
+    return [*results, str(names)]
 
 
 def integers_are_averaged_as_in_nccl(group):
@@ -232,24 +235,43 @@ def timeouts_hold_and_are_torchs_errors(rank):
     dist.barrier()
 
 
+def a_backend_of_torchs_own_class(rank):
+    assert isinstance(dist.group.WORLD._get_backend(CPU), c10d.Backend)
+    mixed = dist.new_group(backend="cpu:zmqdist,cuda:gloo")
+    names = [mixed._get_backend(torch.device(kind)).name() for kind in ("cpu", "cuda")]
+    assert names == ["zmqdist", "gloo"]
+    dist.all_reduce(x := values(rank, 2), Op.MAX, mixed)
+    same([x], [values(2, 2)])
+
+    for register in ("register_pre_hook", "register_post_hook"):
+        group, calls = dist.new_group(), []
+        getattr(group, register)(1, calls.append)
+        dist.all_reduce(x, group=group)
+        assert len(calls) == 1
+    os.environ["TORCH_DIST_NAN_CHECK"] = "1"
+    with pytest.raises(RuntimeError, match="NaN"):
+        dist.all_reduce(torch.tensor(float("nan")), group=dist.new_group())
+
+
 def compare_with_gloo(rank):
     dist.init_process_group("zmqdist", timeout=LONG)
     ours, gloo = dist.group.WORLD, dist.new_group(backend="gloo", timeout=LONG)
     for case in (every_form, splits, watched):
         same(case(ours), case(gloo))
+    with torch.autograd.profiler.profile():  # then every call passes through the dispatcher
+        profiled = every_form(ours) + collectives(ours, False)
+    same(profiled, every_form(gloo) + collectives(gloo, False))
     assert facts(ours) == facts(gloo)
+    for _ in range(2):  # the same name twice
+        part = ours.split_group([0, 2])
+        assert part is None if rank == 1 else part.barrier().wait()
     bad_arguments_are_refused(ours)
     work_can_be_polled_and_names_its_source(ours)
     coalescing_waits_for_every_call(ours)
     integers_are_averaged_as_in_nccl(ours)
     timeouts_hold_and_are_torchs_errors(rank)
     if not IS_2_13:
-        assert isinstance(ours._get_backend(CPU), c10d.Backend)
-        mixed = dist.new_group(backend="cpu:zmqdist,cuda:gloo")
-        names = [mixed._get_backend(torch.device(kind)).name() for kind in ("cpu", "cuda")]
-        assert names == ["zmqdist", "gloo"]
-        dist.all_reduce(x := values(rank, 2), Op.MAX, mixed)
-        same([x], [values(2, 2)])
+        a_backend_of_torchs_own_class(rank)
     dist.destroy_process_group()
 
 

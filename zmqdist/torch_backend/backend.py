@@ -31,8 +31,9 @@ IS_NATIVE = not isinstance(_TorchBackend.__init__, types.WrapperDescriptorType)
 """Whether torch's C++ can call a Python backend. Its class has a constructor from torch 2.14."""
 _Base: Any = _TorchBackend if IS_NATIVE else object
 
-_TORCH_SUM, _SUM, _AVG = torch.distributed.ReduceOp.SUM, ReduceOp.SUM, ReduceOp.AVG
-_OPS = {op.value: op for op in ReduceOp}  # torch numbers its operations as we do
+_SUM, _AVG = ReduceOp.SUM, ReduceOp.AVG
+_OPS = {hash(getattr(torch.distributed.ReduceOp, op.name)): op for op in ReduceOp}
+"""Our operations by the hash of torch's, which is its number, and is the quickest to read."""
 _NO_TIMEOUT = timedelta(0)  # torch passes -1 ms when none was given
 
 
@@ -40,7 +41,7 @@ _NO_TIMEOUT = timedelta(0)  # torch passes -1 ms when none was given
 class CallOptions:
     """The fields that the backend reads from torch's classes of options, with torch's defaults."""
 
-    reduceOp: Any = _TORCH_SUM
+    reduceOp: Any = torch.distributed.ReduceOp.SUM
     rootRank: int = 0
     asyncOp: bool = True
     timeout: timedelta = _NO_TIMEOUT
@@ -114,13 +115,16 @@ class Backend(_Base):  # type: ignore[misc]
         return self._work(work, [tensor])
 
     def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
-        # A small dense sum is the commonest call, and each Python call adds a twentieth to it.
-        if type(tensors) is list and len(tensors) == 1 and opts.reduceOp == _TORCH_SUM:
-            tensor, timeout = tensors[0], opts.timeout
-            if not tensor.is_sparse and timeout <= _NO_TIMEOUT:
-                work = self._engine.all_reduce(tensor, _SUM, opts.asyncOp)
-                return DONE if work is None else self._work(work, [tensor])
-        tensor = _only(tensors)
+        # This is the commonest call, so its usual case does without the helpers below.
+        op = _OPS.get(hash(opts.reduceOp), _AVG)
+        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
+        if op is not _AVG and opts.timeout <= _NO_TIMEOUT:
+            try:
+                work = self._engine.all_reduce(tensor, op, opts.asyncOp)
+                return DONE if work is None else self._joined([work], [tensor])
+            except TypeError:
+                if not getattr(tensor, "is_sparse", False):
+                    raise
         return self._work(self._all_reduce(opts, tensor), [tensor])
 
     def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> TorchWork:
@@ -311,7 +315,4 @@ def _async_and_timeout(opts: Any) -> tuple[bool, float | None]:
 def _op(opts: Any) -> Any:
     """Our operation, or else torch's, which the engine refuses by its name."""
     op = opts.reduceOp
-    if op == _TORCH_SUM:  # comparing takes a third of the time that reading the number does
-        return _SUM
-    kind = getattr(op, "op", op)
-    return _OPS.get(kind.value, kind)
+    return _OPS.get(hash(op), op)

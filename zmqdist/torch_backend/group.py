@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import operator
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -68,21 +69,26 @@ def _operation(name: str, last_type: type | None) -> Callable[..., Any]:
     """The group's method for the backend's method `name`.
 
     It calls torch's own method, which reads every form of the arguments and enters the dispatcher.
-    In torch 2.13 that way is slow. So there a call goes straight to the backend if nothing watches
-    the dispatcher, and if it has the backend's own form, whose last argument is a `last_type`.
+    That takes several times as long as a small collective. So a call goes straight to the backend
+    if nothing watches the dispatcher, and if it has the backend's own form: its last argument is a
+    `last_type`, or it leaves the options out. Only `allgather` has another form that is as short.
     """
     inherited, direct = getattr(_Base, name), getattr(Backend, name)
-    shortcut_type = None if IS_NATIVE else last_type
+    complete = -1 if last_type is None else direct.__code__.co_argcount - 1
+    without_options = -1 if name == "allgather" else complete - 1
 
     def method(self: Group, *args: Any, **kwargs: Any) -> Any:
-        if kwargs and kwargs.keys() == {"opts"} and type(kwargs["opts"]) is shortcut_type:
-            args = (*args, kwargs.pop("opts"))
+        count = len(args)
+        if kwargs and count == without_options and type(kwargs.get("opts")) is last_type:
+            args, count = (*args, kwargs.pop("opts")), complete
         if (
-            args
-            and type(args[-1]) is shortcut_type
-            and not (kwargs or profiler._is_profiler_enabled or _count_dispatch_modes())
+            (count == complete and type(args[-1]) is last_type) or count == without_options
+        ) and not (
+            kwargs or self._is_hooked or profiler._is_profiler_enabled or _count_dispatch_modes()
         ):
             try:
+                if count == 2:  # Python makes a call without a star more quickly
+                    return direct(self.backend, args[0], args[1])
                 return direct(self.backend, *args)
             except (TypeError, ValueError):  # nothing has been sent
                 if is_ordinary(args):
@@ -118,6 +124,8 @@ class Group(_Base):  # type: ignore[misc]
         super().__init__(backend.member.rank, backend.member.size)
         self.backend, self._store, self.reported_name = backend, store, "zmqdist"
         self._name, self._description, self._splits = backend.member.name, "undefined", 0
+        # From torch 2.14 a group has hooks, which run in the dispatcher. This check is one of them.
+        self._is_hooked = IS_NATIVE and os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
         self._register_backend(_CPU, _Base.BackendType.CUSTOM, backend if IS_NATIVE else None)
         self._set_default_backend(_Base.BackendType.CUSTOM)
 
@@ -152,6 +160,16 @@ class Group(_Base):  # type: ignore[misc]
     _reduce_scatter_base = _older_name(reduce_scatter_single)
     reduce_scatter_tensor_coalesced = _older_name(reduce_scatter_single_coalesced)
     alltoall_base = _older_name(all_to_all_single)
+
+    if IS_NATIVE:
+
+        def register_pre_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+            super().register_pre_hook(hook_id, hook)
+            self._is_hooked = True
+
+        def register_post_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+            super().register_post_hook(hook_id, hook)
+            self._is_hooked = True
 
     # Names
 

@@ -77,5 +77,10 @@ class TorchWork(torch.distributed.Work):
         return checked
 
 
-DONE = TorchWork((), [])
+class _Done(TorchWork):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+DONE = _Done((), [])
 """A blocking call returns this. torch only waits for it, so one object serves every call."""
