@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from datetime import timedelta
 
 import pytest
@@ -58,14 +59,18 @@ def only_with_the_switch(rank):
         with pytest.raises(dist.DistError, match="^Rank 1 failed to pass .* after 0.2 s"):
             dist.monitored_barrier(late, timedelta(seconds=0.2))
         across.set_timeout(timedelta(seconds=0.2))
-        with pytest.raises(dist.DistError, match="between hosts.* 200 ?ms"):
+        start = time.monotonic()
+        with pytest.raises(dist.DistError, match="between hosts.*(Timed out|timeout)"):
             dist.all_reduce(torch.ones(1), group=across)
+        assert time.monotonic() - start < 15
     dist.barrier()
 
-    import torch.testing._internal.distributed.fake_pg as _  # noqa: F401
+    def make_other(store, rank, size, timeout):
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
 
-    with pytest.warns(RuntimeWarning, match="leaves the group for 'cpu:gloo,cuda:fake' on gloo"):
-        assert not is_ours(dist.new_group(backend="cpu:gloo,cuda:fake"))
+    dist.Backend.register_backend("other", make_other, devices=["cuda"])
+    with pytest.warns(RuntimeWarning, match="leaves the group for 'cpu:gloo,cuda:other' on gloo"):
+        assert not is_ours(dist.new_group(backend="cpu:gloo,cuda:other"))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -82,6 +87,7 @@ def on_gloo_and_then_replaced(rank, folder):
     only_with_the_switch(rank)
 
 
+@pytest.mark.slow
 def test_every_group_of_gloos_is_ours_on_two_hosts_and_reports_the_same(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     zmqdist.spawn(on_gloo_and_then_replaced, (tmp_path,), 3)

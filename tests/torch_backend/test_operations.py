@@ -95,6 +95,8 @@ def same(ours, gloos):
 
 
 def compare_with_gloo(rank):
+    from tests.torch_backend import group_cases
+
     dist.init_process_group("zmqdist")
     assert dist.get_backend() == dist.group.WORLD.name() == "zmqdist"
     for ranks in ([0, 1, 2], [1, 2]):
@@ -127,12 +129,21 @@ def compare_with_gloo(rank):
             dist.barrier(late, timeout=timedelta(seconds=0.2))
         assert raised.value.ranks == [2]
     dist.barrier()
+    group_cases.check_all(rank)
     dist.destroy_process_group()
 
 
 def test_every_call_matches_gloo(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     zmqdist.spawn(compare_with_gloo, nprocs=3)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["DistError", "DistBackendError", "DistNetworkError", "DistStoreError", "QueueEmptyError"],
+)
+def test_our_errors_are_torchs_too(name):
+    assert issubclass(getattr(zmqdist, name), getattr(dist, name))
 
 
 SCRIPT = """

@@ -95,7 +95,7 @@ def _operation(name: str, last_type: type | None) -> Callable[..., Any]:
                     raise
         self.backend.take_latest_work()
         route = contextlib.nullcontext() if IS_NATIVE else BackendMode(self.backend)
-        with route:
+        with route:  # the name keeps the mode, and so its work, alive until the work is taken
             work = inherited(self, *args, **kwargs)
         return self.backend.take_latest_work() or work
 

@@ -1,4 +1,7 @@
-"""A group's own methods, and torch's tools that watch collectives, behave as they do on gloo."""
+"""A group's own methods, and torch's tools that watch collectives, behave as they do on gloo.
+
+test_operations.py runs these on its ranks, which saves importing torch in three more processes.
+"""
 
 import os
 import pickle
@@ -116,17 +119,17 @@ def work_can_be_polled_and_names_its_source(group):
         assert dist.recv(x, group=group) == 2
 
 
-def splits(group):
-    """A call on a part of gloo's sometimes hangs, so only ours are used."""
-    results = []
-    for name, ranks in (("pair", [0, 1]), ("reversed", [2, 1])):
-        part = group.split_group(ranks, group_name=f"{group.name()} {name}", group_desc=name)
-        results.append(str(part and (part.rank(), part.size(), part.group_desc)))
-        if part and group.name() == "zmqdist":
-            part.allreduce(x := values(group.rank(), 2)).wait()
-            same([x], [sum(values(rank, 2) for rank in ranks)])
-        group.barrier().wait()
-    return results
+def splits_are_groups_of_their_own(group):
+    """gloo is no oracle here, because its own splits sometimes hang in torch 2.13."""
+    for ranks in ([0, 1], [2, 1], [0, 1]):
+        part = group.split_group(ranks, group_desc="pair")
+        if group.rank() not in ranks:
+            assert part is None
+            continue
+        order = sorted(ranks) if IS_2_13 else ranks
+        assert (part.size(), part.group_desc) == (2, "pair")
+        part.allgather(gathered := [torch.zeros(2), torch.zeros(2)], values(group.rank(), 2)).wait()
+        same(gathered, [values(rank, 2) for rank in order])
 
 
 def facts(group):
@@ -253,18 +256,15 @@ def a_backend_of_torchs_own_class(rank):
         dist.all_reduce(torch.tensor(float("nan")), group=dist.new_group())
 
 
-def compare_with_gloo(rank):
-    dist.init_process_group("zmqdist", timeout=LONG)
-    ours, gloo = dist.group.WORLD, dist.new_group(backend="gloo", timeout=LONG)
-    for case in (every_form, splits, watched):
+def check_all(rank):
+    ours, gloo = dist.new_group(timeout=LONG), dist.new_group(backend="gloo", timeout=LONG)
+    for case in (every_form, watched):
         same(case(ours), case(gloo))
     with torch.autograd.profiler.profile():  # then every call passes through the dispatcher
         profiled = every_form(ours) + collectives(ours, False)
     same(profiled, every_form(gloo) + collectives(gloo, False))
     assert facts(ours) == facts(gloo)
-    for _ in range(2):  # the same name twice
-        part = ours.split_group([0, 2])
-        assert part is None if rank == 1 else part.barrier().wait()
+    splits_are_groups_of_their_own(ours)
     bad_arguments_are_refused(ours)
     work_can_be_polled_and_names_its_source(ours)
     coalescing_waits_for_every_call(ours)
@@ -272,17 +272,3 @@ def compare_with_gloo(rank):
     timeouts_hold_and_are_torchs_errors(rank)
     if not IS_2_13:
         a_backend_of_torchs_own_class(rank)
-    dist.destroy_process_group()
-
-
-def test_a_group_behaves_as_gloos_does(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    zmqdist.spawn(compare_with_gloo, nprocs=SIZE)
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["DistError", "DistBackendError", "DistNetworkError", "DistStoreError", "QueueEmptyError"],
-)
-def test_our_errors_are_torchs_too(name):
-    assert issubclass(getattr(zmqdist, name), getattr(dist, name))
