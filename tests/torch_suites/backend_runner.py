@@ -16,9 +16,9 @@ from pathlib import Path
 RANKS = 3
 
 
-def load_suite(backend):
+def load_suite(backend, store_file):
     os.environ.update(BACKEND=backend, WORLD_SIZE=str(RANKS), GLOO_SOCKET_IFNAME="lo")
-    os.environ["INIT_METHOD"] = "file://"  # the suite picks the file, and reads only the scheme
+    os.environ["INIT_METHOD"] = f"file://{store_file}"  # for the test that forms its group again
     from torch.testing._internal import common_distributed
 
     # The tests of subgroups ask for eight ranks, but three are enough for them.
@@ -47,7 +47,7 @@ def run(test):
 
 
 def main(backend, output, *names):
-    suite = load_suite(backend)
+    suite = load_suite(backend, Path(output).absolute().with_suffix(".store"))
     names = names or unittest.defaultTestLoader.getTestCaseNames(suite)
     Path(output).write_text(json.dumps({name: run(suite(name)) for name in names}, indent=1))
 
