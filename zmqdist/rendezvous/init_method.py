@@ -44,9 +44,12 @@ class RendezvousParams(NamedTuple):
 
 
 def resolve_init_method(
-    init_method: str | None, store: Any, rank: int, size: int, seconds: float
+    init_method: str | None, store: Any, rank: int, size: int, seconds: float, file_suffix: str = ""
 ) -> RendezvousParams:
-    """A `rank` or `size` of -1 is taken from the URL, or else from the environment."""
+    """A `rank` or `size` of -1 is taken from the URL, or else from the environment.
+
+    `file_suffix` is added to the path in a file:// URL.
+    """
     if store is not None and init_method is not None:
         raise ValueError("give either init_method or store, not both")
     scheme, address, query = _split(init_method or "env://")
@@ -62,7 +65,7 @@ def resolve_init_method(
     if store is not None:
         return RendezvousParams(adapt(store), rank, size)
     if scheme == "file":
-        path = re.sub(r"(?i)^localhost/", "/", unquote(address))
+        path = re.sub(r"(?i)^localhost/", "/", unquote(address)) + file_suffix
         return RendezvousParams(FileStore._with_timeout(path, seconds), rank, size)
     if scheme == "env" and size == 1:  # the variables may be those of a job that started this one
         return RendezvousParams(HashStore(), rank, size)
