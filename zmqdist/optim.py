@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from zmqdist import autograd, rpc
+from zmqdist.autograd.leaves import grads_replaced
 from zmqdist.rpc.agent.agent import current_agent
 
 __all__ = ["DistributedOptimizer"]
@@ -82,12 +83,5 @@ def _step(rref: rpc.RRef[Any], context_id: int) -> None:
     part = agent.scopes.get(context_id)  # there is none if the forward pass did not come here
     gradients = part.gradients if part else {}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    with agent.optimizer_lock:
-        before = [parameter.grad for parameter in parameters]
-        try:
-            for parameter in parameters:
-                parameter.grad = gradients.get(parameter)
-            optimizer.step()
-        finally:
-            for parameter, gradient in zip(parameters, before, strict=True):
-                parameter.grad = gradient
+    with agent.optimizer_lock, grads_replaced(parameters, gradients):
+        optimizer.step()

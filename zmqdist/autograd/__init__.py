@@ -1,7 +1,9 @@
 """Gradients that flow back through RPC, computed by torch's own autograd on each worker.
 
-contexts.py  records where the graph crosses between workers, and holds the gradients
-passes.py    the backward pass
+contexts.py  a context's part on each worker: how it is opened, and freed everywhere
+passes.py    directs the backward pass from worker to worker
+graph.py     one worker's part of the graph, and where it crosses to other workers
+leaves.py    hands gradients to leaves, and runs their hooks
 """
 
 try:

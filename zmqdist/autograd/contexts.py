@@ -1,8 +1,7 @@
-"""A context: where the graph crosses from worker to worker, and the gradients gathered so far.
+"""A context: the graph of a forward pass, and the gradients gathered so far.
 
-A tensor that requires a gradient leaves as a *crossing*. The sender keeps its place in the graph,
-and the receiver gets a new leaf that remembers the crossing. Each worker has its own part of a
-context, which it makes when the first call inside that context arrives.
+Each worker has its own part of a context, which it makes when the first call inside that context
+arrives.
 """
 
 from __future__ import annotations
@@ -13,16 +12,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from zmqdist.autograd.graph import Crossing, LocalGraph, as_intermediate
+from zmqdist.autograd.leaves import Totals
+from zmqdist.autograd.passes import backward
 from zmqdist.base.futures import Future
 from zmqdist.rpc.agent.agent import Agent, current_agent
 from zmqdist.rpc.core.future import Future as RpcFuture
 from zmqdist.rpc.core.scope import CloseScope, current_scope
-from zmqdist.serialization.arrays import reduce_tensor
-
-Crossing = tuple[int, int]
-"""The rank that sent a tensor, and its number there."""
+from zmqdist.rpc.rref.table import Id
 
 _RANK_SHIFT = 48
 
@@ -31,8 +29,9 @@ class Context:
     def __init__(self, agent: Agent, id: int) -> None:
         self.agent, self.id, self.creator = agent, id, id >> _RANK_SHIFT
         self.closed = False
-        self.sent: list[GradientEdge] = []
-        self.received: dict[torch.Tensor, Crossing] = {}
+        self.graph = LocalGraph(agent.workers.me.rank)
+        self.totals: dict[Id, Totals] = {}
+        """For each backward pass that is under way."""
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
         self.lock = threading.Lock()
         self._callees: set[int] = set()
@@ -41,15 +40,14 @@ class Context:
     def __reduce__(self) -> tuple[Any, ...]:
         return _part_of, (self.id,)
 
-    def reduce_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        if not torch.is_grad_enabled():
-            return reduce_tensor(tensor)
-        edge = get_gradient_edge(tensor)  # as it is now, whatever is done to it in place later
-        with self.lock:
-            self.sent.append(edge)
-            crossing = (self.agent.workers.me.rank, len(self.sent) - 1)
+    def reduce_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not torch.is_grad_enabled():
+            return None
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        return _arrive, (self.id, crossing, tensor.detach(), is_parameter)
+        return _arrive, (self.id, self.graph.send(tensor), tensor.detach(), is_parameter)
+
+    def backward(self, root: torch.Tensor) -> None:
+        backward(self.id, [root])
 
     def call_begins(self, worker: int) -> None:
         with self.lock:
@@ -72,8 +70,8 @@ class Context:
         with self.lock:
             self.closed = True
             self.agent.scopes.pop(self.id, None)
-            parts = self.sent, self.received, self.gradients
-            self.sent, self.received, self.gradients = [], {}, {}
+            parts = self.graph, self.totals, self.gradients
+            self.graph, self.totals, self.gradients = LocalGraph(self.agent.workers.me.rank), {}, {}
             due = not self._open_calls
         del parts
         return self._close_callees() if due else None
@@ -125,23 +123,9 @@ def _arrive(id: int, crossing: Crossing, data: torch.Tensor, is_parameter: bool)
     leaf = torch.nn.Parameter(data) if is_parameter else data.requires_grad_()
     part = current_agent.require().scopes.get(id)
     if part:
-        part.received[leaf] = crossing
-    if is_parameter:  # it may be kept, and trained here in later contexts
-        return leaf
-    vars(leaf)["_came_by_rpc"] = True
-    with torch.enable_grad():
-        return leaf.clone()  # a leaf could not be changed in place
-
-
-def find(id: int) -> Context:
-    agent = current_agent.require()
-    part: Context | None = agent.scopes.get(id)
-    if part is None:
-        raise RuntimeError(
-            f"there is no autograd context {id!r} on {agent.workers.me}: "
-            "it has been left, or no call inside it has come here"
-        )
-    return part
+        part.graph.receive(leaf, crossing)
+    # A parameter stays a leaf, since it may be kept and trained here in later contexts.
+    return leaf if is_parameter else as_intermediate(leaf)
 
 
 @contextlib.contextmanager
@@ -191,4 +175,4 @@ def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
     Raises:
         RuntimeError: The context has been left, or has never reached this worker.
     """
-    return dict(find(context_id).gradients)
+    return dict(current_agent.require().scopes.find(context_id).gradients)

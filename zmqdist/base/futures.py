@@ -81,7 +81,11 @@ class Future(Generic[T]):
 
         Args:
             callback: It is given this future. An exception that it raises is logged.
+
+        Raises:
+            TypeError: The callback is not callable.
         """
+        _check_callable(callback)
         self._attach(callback, None)
 
     def then(self, callback: Callable[[Future[T]], U]) -> Future[U]:
@@ -92,7 +96,11 @@ class Future(Generic[T]):
 
         Returns:
             A future for what the callback returns or raises.
+
+        Raises:
+            TypeError: The callback is not callable.
         """
+        _check_callable(callback)
         chained: Future[U] = self._new_chained()
         self._attach(callback, chained)
         return chained
@@ -181,6 +189,11 @@ class Future(Generic[T]):
                     stack += [(chained, step) for step in reversed(chained._settle(value, error))]
         if interruption:
             raise interruption
+
+
+def _check_callable(callback: object) -> None:
+    if not callable(callback):
+        raise TypeError(f"a future's callback must be callable, not {type(callback).__name__}")
 
 
 def wait_all(futures: Iterable[Future[T]]) -> list[T]:

@@ -4,12 +4,14 @@ The module can also be called: `zmqdist.rpc(to, func, args, kwargs, async_call=F
 
 Its layers, each of which imports only those below it:
 
-legacy.py     the names from torch's first RPC release
-api.py        the public functions
-agent/        sends and serves calls
-rref/         remote references
-core/         workers, threads, futures, exceptions and control messages
-functions.py  the public `async_execution`
+legacy.py         the names from torch's first RPC release
+api.py            the public functions
+agent/            sends and serves calls
+rref/             remote references
+core/             workers, threads, futures, exceptions and control messages
+functions.py      the public `async_execution`
+error_classes.py  lets an error be caught by the class that torch raises, too
+constants.py      the public defaults
 """
 
 import importlib as _importlib
@@ -17,25 +19,42 @@ import sys as _sys
 import types as _types
 
 from zmqdist.base.futures import wait_all
-from zmqdist.rpc import functions
+from zmqdist.rpc import constants, functions
 from zmqdist.rpc import legacy as _legacy
-from zmqdist.rpc.api import get_worker_info, init_rpc, remote, rpc_async, rpc_sync, shutdown
+from zmqdist.rpc.api import _set_rpc_timeout as _set_rpc_timeout
+from zmqdist.rpc.api import (
+    get_rpc_timeout,
+    get_worker_info,
+    init_rpc,
+    is_available,
+    remote,
+    rpc_async,
+    rpc_sync,
+    shutdown,
+)
 from zmqdist.rpc.core.future import Future
+from zmqdist.rpc.core.options import RpcBackend as BackendType
 from zmqdist.rpc.core.options import RpcBackendOptions
 from zmqdist.rpc.core.workers import WorkerInfo
 from zmqdist.rpc.rref.rref import RRef
 
+PyRRef = RRef
 TensorPipeRpcBackendOptions = RpcBackendOptions
 
 __all__ = [
+    "BackendType",
     "Future",
+    "PyRRef",
     "RRef",
     "RpcBackendOptions",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
+    "constants",
     "functions",
+    "get_rpc_timeout",
     "get_worker_info",
     "init_rpc",
+    "is_available",
     "remote",
     "rpc_async",
     "rpc_sync",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import select
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
 
 _LEAST_START_SECONDS = 60.0
+_FILE_SUFFIX = ".rpc"  # so that one file:// URL can serve a torch group too, whose format differs
 
 
 def init_rpc(
@@ -82,7 +84,7 @@ def init_rpc(
         elif groups.is_initialized():
             url, store = None, groups.default_store()
     seconds = max(to_seconds(options.rpc_timeout), _LEAST_START_SECONDS)
-    params = resolve_init_method(url, store, rank, size, seconds)
+    params = resolve_init_method(url, store, rank, size, seconds, _FILE_SUFFIX)
     try:
         agent = Agent(name, params, options, seconds)
     finally:
@@ -143,7 +145,7 @@ def rpc_sync(
         DistTimeoutError: The timeout passed. The function is not stopped.
         PeerFailedError: The worker has died or shut down.
         RuntimeError: RPC is not running.
-        ValueError: There is no such worker.
+        ValueError: There is no such worker. It is a `RuntimeError` too.
 
     Example:
         >>> rpc.rpc_sync("worker1", np.add, args=(np.arange(3), 10))
@@ -175,7 +177,7 @@ def rpc_async(
 
     Raises:
         RuntimeError: RPC is not running.
-        ValueError: There is no such worker.
+        ValueError: There is no such worker. It is a `RuntimeError` too.
 
     Example:
         >>> future = rpc.rpc_async("worker1", pow, args=(2, 10))
@@ -207,7 +209,7 @@ def remote(
 
     Raises:
         RuntimeError: RPC is not running.
-        ValueError: There is no such worker.
+        ValueError: There is no such worker. It is a `RuntimeError` too.
 
     Example:
         >>> zeros = rpc.remote("worker1", np.zeros, args=(2,))
@@ -229,7 +231,7 @@ def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
 
     Raises:
         RuntimeError: RPC is not running.
-        ValueError: There is no such worker.
+        ValueError: There is no such worker. It is a `RuntimeError` too.
 
     Example:
         >>> rpc.get_worker_info("worker1")
@@ -237,6 +239,37 @@ def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
     """
     workers = current_agent.require().workers
     return (workers.me if worker_name is None else workers.find(worker_name)).info
+
+
+def get_rpc_timeout() -> float:
+    """Look up the timeout of the calls that give none.
+
+    Returns:
+        The `rpc_timeout` option, in seconds; 0 for no limit.
+
+    Raises:
+        RuntimeError: RPC is not running.
+
+    Example:
+        >>> rpc.get_rpc_timeout()
+        60.0
+    """
+    seconds = current_agent.require().client.default_seconds
+    return 0.0 if math.isinf(seconds) else seconds
+
+
+def _set_rpc_timeout(timeout: Timeout) -> None:
+    """Change the timeout of later calls that give none. Torch has no public name for this."""
+    current_agent.require().client.default_seconds = to_seconds(timeout)
+
+
+def is_available() -> bool:
+    """Say whether this installation has RPC, as programs written for torch ask.
+
+    Returns:
+        True, always.
+    """
+    return True
 
 
 def _checked(

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from zmqdist.rpc.error_classes import also_as
+
 __all__ = ["async_execution"]
 
 
@@ -46,7 +48,6 @@ def run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
     if getattr(function, "_answers_later", False) is not True:
         return result
     if not hasattr(result, "add_done_callback"):
-        raise TypeError(
-            f"an async_execution function must return a Future, not {type(result).__name__}"
-        )
+        problem = f"an async_execution function must return a Future, not {type(result).__name__}"
+        raise also_as(RuntimeError, TypeError(problem))
     return DeferredResult(result)

@@ -15,7 +15,6 @@ from zmqdist.rpc.agent.server import Server
 from zmqdist.rpc.core.control import Dispatcher
 from zmqdist.rpc.core.current import Current, not_initialized
 from zmqdist.rpc.core.options import RpcBackendOptions
-from zmqdist.rpc.core.scope import Scopes
 from zmqdist.rpc.core.termination import TerminationDetector
 from zmqdist.rpc.core.thread_pool import ThreadPool
 from zmqdist.rpc.core.workers import Workers
@@ -41,8 +40,7 @@ class Agent:
         self.pool = pool = ThreadPool(options.num_worker_threads, self.reactor.wake)
         dispatcher, timeout = Dispatcher(), to_seconds(options.rpc_timeout)
         self.client = client = Client(workers, self.reactor, pool, dispatcher, timeout, tracer)
-        self.rrefs = client.rrefs
-        self.scopes = Scopes(dispatcher)
+        self.rrefs, self.scopes = client.rrefs, client.rrefs.scopes
         self.termination = TerminationDetector(workers, client.calls, pool, client, dispatcher)
         self.on_request = Server(self.reactor, pool, self.rrefs, dispatcher).on_request
         self.optimizer_lock = threading.Lock()

@@ -28,7 +28,7 @@ from zmqdist.rpc.core import exceptions, thread_pool
 from zmqdist.rpc.core.calls import Call, Calls
 from zmqdist.rpc.core.control import Dispatcher
 from zmqdist.rpc.core.future import Future
-from zmqdist.rpc.core.scope import current_scope
+from zmqdist.rpc.core.scope import Scopes, current_scope
 from zmqdist.rpc.core.thread_pool import URGENT, ThreadPool
 from zmqdist.rpc.core.workers import Peer, Workers
 from zmqdist.rpc.rref.context import Args, Function, Kwargs, RRefContext
@@ -60,14 +60,14 @@ class Client:
         trace: Trace | None,
     ) -> None:
         self.calls = Calls()
-        self.rrefs = RRefContext(workers, self, dispatcher)
+        self.rrefs = RRefContext(workers, self, Scopes(str(workers.me), dispatcher), dispatcher)
         self.refusal: Callable[[], Exception] | None = None
         """Once this is set, it makes the error with which every call fails."""
         self._me, self._reactor, self._pool = workers.me, reactor, pool
-        self._default_seconds, self._trace = default_seconds, trace
+        self.default_seconds, self._trace = default_seconds, trace
 
     def seconds_for(self, timeout: Timeout) -> float:
-        return self._default_seconds if timeout == -1 else to_seconds(timeout)
+        return self.default_seconds if timeout == -1 else to_seconds(timeout)
 
     def refuse_if_nested(self) -> None:
         """Refuse a call from a signal handler whose thread holds a lock that the reply needs."""

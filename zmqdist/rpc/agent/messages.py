@@ -16,13 +16,14 @@ import cloudpickle
 import msgspec
 
 from shm.pool import Loan
+from zmqdist.base.arrays import is_tensor
 from zmqdist.rpc.core.scope import Scope
 from zmqdist.rpc.core.workers import Peer
+from zmqdist.rpc.error_classes import also_as
 from zmqdist.rpc.rref.context import Reference, RRefContext
 from zmqdist.rpc.rref.rref import RRef, public_rref, reference_of
 from zmqdist.rpc.rref.table import ForkData, Id
 from zmqdist.serialization import pickling
-from zmqdist.serialization.arrays import is_plain_tensor
 from zmqdist.serialization.closures import NAMED_KINDS, ClosurePickler, find
 from zmqdist.transports.tuning import LOAN_FROM
 
@@ -69,7 +70,7 @@ def pack(
         if type(value) is Reference:
             references.append(value)
             return _arrived, (len(references) - 1,)
-        if scope and is_plain_tensor(value) and value.requires_grad:
+        if scope and is_tensor(value) and value.requires_grad:
             return scope.reduce_tensor(value)
         return None
 
@@ -103,7 +104,8 @@ def _own_or_copy(name: str, copy: bytes | None) -> Any:
     if (own := find("__main__", name)) is not None:
         return own
     if copy is None:
-        raise AttributeError(f"__main__ has no {name!r} here; define it before init_rpc()")
+        problem = f"__main__ has no {name!r} here; define it before init_rpc()"
+        raise also_as(RuntimeError, AttributeError(problem))
     return pickle.loads(copy)
 
 
@@ -121,7 +123,10 @@ def name_of(function: Any, to: Peer) -> tuple[str, str] | None:
 
 def named(module: str, name: str) -> Any:
     """Import rather than look in `sys.modules`, to wait for a thread that is still importing it."""
-    return getattr(importlib.import_module(module), name)
+    try:
+        return getattr(importlib.import_module(module), name)
+    except AttributeError as error:
+        raise also_as(RuntimeError, error) from None
 
 
 def frames_of(header: Header, stream: bytes, buffers: list[memoryview], to: Peer) -> list[Any]:

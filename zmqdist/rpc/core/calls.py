@@ -15,6 +15,13 @@ from zmqdist.rpc.core.future import Future
 from zmqdist.rpc.core.scope import Scope
 from zmqdist.rpc.core.workers import Peer
 
+_RREF_HANDLERS = {  # in rref/rref.py
+    "_fetch": "to_here()",
+    "_backward": "backward() on an RRef",
+    "_invoke": "a call on an RRef",
+    "_look_up": "a call on an RRef",
+}
+
 
 class Call:
     """One request that this worker has sent.
@@ -50,9 +57,8 @@ class Call:
         return getattr(self.target, "__qualname__", None) or type(self.target).__name__
 
     def __str__(self) -> str:
-        """For errors. The two private names are those of the handlers in rref/rref.py."""
-        name = self.name
-        return {"_fetch": "to_here()", "_invoke": "a call on an RRef"}.get(name, f"the RPC {name}")
+        """For errors. A function of our own is described by what the user called."""
+        return _RREF_HANDLERS.get(self.name, f"the RPC {self.name}")
 
     def timeout(self) -> DistTimeoutError:
         return DistTimeoutError(

@@ -4,6 +4,11 @@ import enum
 import operator
 
 from zmqdist.base.units import Timeout, to_seconds
+from zmqdist.rpc.constants import (
+    DEFAULT_INIT_METHOD,
+    DEFAULT_NUM_WORKER_THREADS,
+    DEFAULT_RPC_TIMEOUT_SEC,
+)
 
 
 class RpcBackend(enum.Enum):
@@ -21,13 +26,21 @@ class RpcBackendOptions:
             for another RPC.
         rpc_timeout: Seconds or a `timedelta`, for calls that give no timeout; 0 for no limit.
         init_method: Where the workers meet, as for `init_process_group`.
+        _transports: Ignored; accepted for programs written for torch.
+        _channels: Ignored; accepted for programs written for torch.
 
     Raises:
         ValueError: There are no threads, or the timeout is negative.
     """
 
     def __init__(
-        self, num_worker_threads: int = 16, rpc_timeout: Timeout = 60.0, init_method: str = "env://"
+        self,
+        num_worker_threads: int = DEFAULT_NUM_WORKER_THREADS,
+        rpc_timeout: Timeout = DEFAULT_RPC_TIMEOUT_SEC,
+        init_method: str = DEFAULT_INIT_METHOD,
+        *,
+        _transports: object = None,
+        _channels: object = None,
     ) -> None:
         self.num_worker_threads = num_worker_threads
         self.rpc_timeout = rpc_timeout

@@ -16,8 +16,11 @@ class Scope(Protocol):
     creator: int
     closed: bool
 
-    def reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
-        """How to pickle a tensor that requires a gradient."""
+    def reduce_tensor(self, tensor: Any) -> tuple[Any, ...] | None:
+        """How to pickle a tensor that requires a gradient; None for the usual way."""
+
+    def backward(self, root: Any) -> None:
+        """Run a backward pass from a tensor of this worker."""
 
     def call_begins(self, worker: int) -> None: ...
 
@@ -39,8 +42,18 @@ class CloseScope(NamedTuple):
 class Scopes(dict[int, Any]):
     """The scopes that are open on this worker, by id."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, worker: str, dispatcher: Dispatcher) -> None:
+        self._worker = worker
         dispatcher.register(CloseScope, self._on_close)
+
+    def find(self, id: int) -> Any:
+        scope = self.get(id)
+        if scope is None:
+            raise RuntimeError(
+                f"there is no autograd context {id!r} on {self._worker}: "
+                "it has been left, or no call inside it has come here"
+            )
+        return scope
 
     def forget_worker(self, rank: int) -> None:
         """A worker that has gone will never close the scopes that it created."""

@@ -18,6 +18,7 @@ from zmqdist.host.process import Process
 from zmqdist.host.program import program_id
 from zmqdist.rendezvous.init_method import RendezvousParams
 from zmqdist.rendezvous.protocol import Rendezvous
+from zmqdist.rpc.error_classes import also_as
 from zmqdist.serialization.closures import NAMED_KINDS
 from zmqdist.transports.tuning import STREAM_ALWAYS_FROM
 from zmqdist.wire.endpoint import check_not_removed, ipc_path
@@ -33,10 +34,16 @@ class WorkerInfo:
     Attributes:
         name: The name that the worker gave to `init_rpc`.
         id: Its rank.
+
+    Raises:
+        RuntimeError: No worker could have that name.
     """
 
     name: str
     id: int
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
 
 
 def check_name(name: str) -> None:
@@ -124,10 +131,12 @@ class Workers:
             if peer := self._by_name.get(name) or self._by_name.get(name.strip()):
                 return peer
         elif not hasattr(name, "__index__"):
-            raise TypeError(f"a worker is given by name, id or WorkerInfo, not {worker!r}")
+            problem = f"a worker is given by name, id or WorkerInfo, not {worker!r}"
+            raise also_as(ValueError, TypeError(problem))
         elif 0 <= operator.index(name) < len(self.peers):
             return self.peers[name]
-        raise ValueError(f"there is no worker {worker!r}; the workers are {list(self._by_name)}")
+        problem = f"there is no worker {worker!r}; the workers are {list(self._by_name)}"
+        raise also_as(RuntimeError, ValueError(problem))
 
 
 def _main_names() -> list[str]:

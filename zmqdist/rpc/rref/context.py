@@ -12,6 +12,7 @@ from zmqdist.base.units import Timeout
 from zmqdist.rpc.core.control import ControlSender, Dispatcher
 from zmqdist.rpc.core.current import Current
 from zmqdist.rpc.core.future import Future
+from zmqdist.rpc.core.scope import Scopes
 from zmqdist.rpc.core.workers import Peer, Workers
 from zmqdist.rpc.rref.table import Entry, ForkData, Id, OwnerTable
 
@@ -54,6 +55,8 @@ class Reference:
     fork: Id | None = None
     creation: Future[None] | None = None
     """On the worker that called `remote`, the future of that call."""
+    methods: frozenset[str] = frozenset()
+    """Those that the object is known to have."""
 
     def __init__(self, context: RRefContext, owner: Peer, id: Id) -> None:
         self.context, self.owner, self.id = context, owner, id
@@ -84,8 +87,10 @@ class DropUnlessHeld(NamedTuple):
 
 
 class RRefContext:
-    def __init__(self, workers: Workers, caller: Caller, dispatcher: Dispatcher) -> None:
-        self.workers, self.caller = workers, caller
+    def __init__(
+        self, workers: Workers, caller: Caller, scopes: Scopes, dispatcher: Dispatcher
+    ) -> None:
+        self.workers, self.caller, self.scopes = workers, caller, scopes
         self.table = OwnerTable(workers.me.rank)
         self.held: set[Id] = set()
         """The forks that this worker holds."""

@@ -6,10 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
+from zmqdist.base.arrays import is_tensor
 from zmqdist.base.units import Timeout
 from zmqdist.errors import DistTimeoutError
 from zmqdist.rpc.core import exceptions
+from zmqdist.rpc.core.scope import current_scope
 from zmqdist.rpc.core.workers import WorkerInfo
+from zmqdist.rpc.error_classes import also_as
 from zmqdist.rpc.functions import DeferredResult, run
 from zmqdist.rpc.rref.context import Reference, current_context
 
@@ -115,17 +118,55 @@ class RRef(Generic[T]):
     def remote(self, timeout: Timeout = -1) -> Any:
         """Return a proxy whose methods start the object's on its owner, and return new RRefs.
 
+        The first use of each method waits until the object has been made, and raises
+        `AttributeError` if it has no such method.
+
         Args:
             timeout: For each call through the proxy, as in `rpc.remote`.
         """
-        return _Proxy(self, self._reference.context.caller.call_remote, timeout)
+        return _Proxy(self, self._reference.context.caller.call_remote, timeout, checks=True)
+
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """Run a backward pass from the object, which is a scalar tensor, and wait for its end.
+
+        Args:
+            dist_autograd_ctx_id: The id that `autograd.context()` gave. Without one, the owner
+                runs the tensor's own `backward`, which adds to the leaves' `grad`.
+            retain_graph: For the tensor's own `backward`. A context always keeps its graph.
+
+        Raises:
+            RuntimeError: The object is not a scalar tensor that requires a gradient, the context
+                has been left, or there is none and this worker is not the owner.
+
+        Example:
+            >>> weight = torch.ones(2, requires_grad=True)
+            >>> with autograd.context() as context_id:
+            ...     rpc.remote("worker1", torch.sum, (weight,)).backward(context_id)
+            ...     autograd.get_gradients(context_id)[weight]
+            tensor([1., 1.])
+        """
+        context, owner = self._reference.context, self._reference.owner
+        if self.is_owner():
+            _backward(self, dist_autograd_ctx_id, retain_graph)
+            return
+        if dist_autograd_ctx_id == -1:
+            raise RuntimeError(f"backward() needs an autograd context's id, except on {owner}")
+        self._raise_if_never_made()
+        # The call is made inside the context, since this may be the first to reach the owner.
+        token = current_scope.set(context.scopes.find(dist_autograd_ctx_id))
+        try:
+            args = (self, dist_autograd_ctx_id, retain_graph)
+            context.caller.call_sync(owner, _backward, args, {}, context.caller.seconds_for(-1))
+        finally:
+            current_scope.reset(token)
 
     def __repr__(self) -> str:
         creator, number = self._reference.id
         return f"<RRef {creator}.{number} owned by {self.owner_name()!r}>"
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("an RRef can be pickled only as part of an RPC's arguments or result")
+        problem = "an RRef can be pickled only as part of an RPC's arguments or result"
+        raise also_as(RuntimeError, TypeError(problem))
 
     def __copy__(self) -> RRef[T]:
         return self
@@ -172,17 +213,52 @@ def _invoke(rref: RRef[Any], method: str, args: tuple[Any, ...], kwargs: dict[st
     return run(getattr(rref.local_value(), method), args, kwargs)
 
 
+def _backward(rref: RRef[Any], context_id: int, retain_graph: bool) -> None:
+    """Runs on the owner, for `backward`."""
+    root = rref.local_value()
+    if not is_tensor(root):
+        raise RuntimeError(f"backward() needs an RRef to a tensor, not to a {type(root).__name__}")
+    if context_id == -1:
+        root.backward(retain_graph=retain_graph)
+    else:
+        rref._reference.context.scopes.find(context_id).backward(root)
+
+
+def _look_up(rref: RRef[Any], method: str, seconds: float = math.inf) -> None:
+    """Runs on the owner. Raises what the object raises for a method that it does not have."""
+    value = rref._local(seconds)
+    if not hasattr(type(value), method):
+        getattr(value, method)
+
+
+def _require_method(rref: RRef[Any], method: str, seconds: float) -> None:
+    reference = rref._reference
+    if method in reference.methods:
+        return
+    if rref.is_owner():
+        _look_up(rref, method, seconds)
+    else:
+        reference.context.caller.call_sync(reference.owner, _look_up, (rref, method), {}, seconds)
+    reference.methods |= {method}
+
+
 class _Proxy:
-    def __init__(self, rref: RRef[Any], how: Callable[..., Any], timeout: Timeout) -> None:
-        self.__target = rref, how, rref._reference.context.caller.seconds_for(timeout)
+    """With `checks`, a missing method is refused at the call, and not left in its result."""
+
+    def __init__(
+        self, rref: RRef[Any], how: Callable[..., Any], timeout: Timeout, checks: bool = False
+    ) -> None:
+        self.__target = rref, how, rref._reference.context.caller.seconds_for(timeout), checks
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         if method == "_Proxy__target":
             raise AttributeError(method)
-        rref, how, seconds = self.__target
+        rref, how, seconds, checks = self.__target
 
         def call(*args: Any, **kwargs: Any) -> Any:
             rref._raise_if_never_made()
+            if checks:
+                _require_method(rref, method, seconds)
             return how(rref._reference.owner, _invoke, (rref, method, args, kwargs), {}, seconds)
 
         return call
