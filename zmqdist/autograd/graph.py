@@ -39,7 +39,7 @@ class Start(NamedTuple):
     @classmethod
     def at(cls, tensor: torch.Tensor) -> Start:
         """Record the graph as it is now, whatever is done to the tensor in place later."""
-        start = cls(get_gradient_edge(tensor), [], [])
+        start = cls(_edge_of(tensor), [], [])
         stack: list[Any] = [start.edge.node]
         seen = {None, *stack}
         while stack:
@@ -55,6 +55,14 @@ class Start(NamedTuple):
                     seen.add(earlier)
                     stack.append(earlier)
         return start
+
+
+def _edge_of(tensor: torch.Tensor) -> GradientEdge:
+    if tensor.grad_fn or tensor.layout is torch.strided:
+        return get_gradient_edge(tensor)
+    with torch.enable_grad():  # torch finds a leaf's node through a view, which sparse ones lack
+        copy_node: Any = tensor.clone().grad_fn
+    return GradientEdge(*copy_node.next_functions[0])
 
 
 class LocalGraph:

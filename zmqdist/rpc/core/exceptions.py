@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from zmqdist.rpc.error_classes import copy_as, stand_in_for
 from zmqdist.serialization.pickling import pack, unpack
 
 _OUR_MODULES = ("zmqdist.rpc.", "zmqdist.base.futures")
@@ -120,21 +121,13 @@ def _with_text(error: Exception, text: str) -> Exception:
 
 def _as_subclass(error: Exception, text: str) -> Exception:
     """For an exception that builds its own text, and whose arguments must stay as they are."""
-    kind = type(error)
-    namespace = {
-        "__str__": lambda _: text,
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-        "__reduce__": lambda _: (_restore, (describe(error, "", True), text)),
-    }
-    subclass: Any = type(kind.__name__, (kind,), namespace)
-    try:
-        twin: Exception = subclass(*error.__reduce__()[1])
-    except Exception:
-        twin = subclass.__new__(subclass)
-    twin.args = error.args
-    vars(twin).update(vars(error))
-    return twin
+    subclass = stand_in_for(
+        type(error),
+        (type(error),),
+        __str__=lambda _: text,
+        __reduce__=lambda _: (_restore, (describe(error, "", True), text)),
+    )
+    return copy_as(subclass, error)
 
 
 def _restore(failure: RemoteException, text: str) -> Exception:
