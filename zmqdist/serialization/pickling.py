@@ -46,8 +46,6 @@ def unpack(stream: bytes | memoryview, buffers: Sequence[Any] = ()) -> Any:
 class Packer(ClosurePickler):
     """Making a pickler costs more than pickling most values does, so `pack` reuses these."""
 
-    memo: Any
-
     def __init__(self) -> None:
         self._same_program = False
         self._reducer: Reducer | None = None
@@ -61,7 +59,9 @@ class Packer(ClosurePickler):
                 buffers.append(raw)
             return len(raw) < OUT_OF_BAND_FROM
 
-        super().__init__(types.SimpleNamespace(write=self._written.append), 5, stays_in_stream)
+        self._file = types.SimpleNamespace(write=self._written.append)
+        self._stays_in_stream = stays_in_stream
+        super().__init__(self._file, 5, stays_in_stream)
 
     def pack(self, value: object, same_program: bool, reducer: Reducer | None = None) -> Packed:
         """If this raises, the packer holds a part of the value, and must not be used again."""
@@ -71,7 +71,9 @@ class Packer(ClosurePickler):
         except RecursionError as error:
             raise pickle.PicklingError("the object is nested too deeply to pickle") from error
         packed = b"".join(self._written), self._buffers.copy()
-        self.memo = {}  # clear_memo() would keep, and wipe, a table of its largest size ever
+        # This empties the memo. Assigning to it, or clear_memo(), frees its objects while the
+        # garbage collector can still reach them, which crashes if another thread collects then.
+        pickle.Pickler.__init__(self, self._file, 5, buffer_callback=self._stays_in_stream)
         self.globals_ref.clear()
         self._written.clear()
         self._buffers.clear()
