@@ -1,5 +1,6 @@
 """Pickles numpy arrays and torch tensors so that their elements are one contiguous buffer."""
 
+import ctypes
 import math
 import pickle
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 
 from shm._core import move_memory
 from zmqdist.base.arrays import Array, as_array, bytes_of, contiguous, is_tensor
-from zmqdist.transports.tuning import MOVE_TENSOR_FROM
+from zmqdist.transports.tuning import MOVE_TENSOR_FROM, OUT_OF_BAND_FROM
 
 
 def is_plain_tensor(value: Any) -> bool:
@@ -55,8 +56,23 @@ def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
     strides = tensor.stride() if tensor.is_contiguous() else _without_gaps(shape, tensor.stride())
     is_parameter = type(tensor) is not sys.modules["torch"].Tensor
     facts = (tensor.dtype, shape, strides, tensor.requires_grad, is_parameter)
-    elements = _elements(_in_memory_order(tensor, strides))
+    elements = _bytes_if_small(tensor) or _elements(_in_memory_order(tensor, strides))
     return _rebuild_tensor, (elements, *facts), vars(tensor) or None, None, None, _set_attributes
+
+
+def _bytes_if_small(tensor: Any) -> bytes | None:
+    """Copying a small tensor's memory takes less time than making an array for it."""
+    size = tensor.nbytes
+    if (
+        size >= OUT_OF_BAND_FROM
+        or not tensor.is_contiguous()
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        return None
+    address = tensor.data_ptr()
+    has_memory = address > tensor.storage_offset() * tensor.itemsize  # its storage is not at null
+    return ctypes.string_at(address, size) if has_memory else None
 
 
 def _without_gaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
@@ -84,14 +100,17 @@ def _rebuild_tensor(
 ) -> Any:
     import torch
 
-    data = _own_bytes(buffer)
     tensor: Any = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    worth_moving = len(data) >= MOVE_TENSOR_FROM and data.ctypes.data % tensor.element_size() == 0
-    if not (worth_moving and move_memory(torch.from_numpy(data), tensor)):
-        bytes_of(_in_memory_order(tensor, strides))[:] = data
+    if type(buffer) is bytes and len(buffer) == tensor.nbytes and tensor.data_ptr():
+        ctypes.memmove(tensor.data_ptr(), buffer, len(buffer))
+    else:
+        data = _own_bytes(buffer)
+        worth_moving = len(data) >= MOVE_TENSOR_FROM and data.ctypes.data % tensor.itemsize == 0
+        if not (worth_moving and move_memory(torch.from_numpy(data), tensor)):
+            bytes_of(_in_memory_order(tensor, strides))[:] = data
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_(requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
 
 
 def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
