@@ -1,16 +1,27 @@
-"""RPC beside torch.distributed.rpc, and where a loan overtakes frames."""
+"""RPC beside torch's and a bare ZeroMQ round trip, and where a loan overtakes frames."""
 
+import contextlib
 import operator
+import threading
 from functools import partial
 
 import pytest
+import zmq
 
 import zmqdist as dist
 from bench.timing import per_call
 from zmqdist.base.units import KIB, MIB, format_bytes
 from zmqdist.transports.tuning import LOAN_FROM
 
-CASES = ["rpc_sync", "rpc_async, then wait", "pipelined rpc_async", "64 MiB echo"]
+CASES = [
+    "rpc_sync",
+    "rpc_async, then wait",
+    "pipelined rpc_async",
+    "64 MiB echo",
+    "backward",
+    "forward and backward",
+]
+BARE = "bare REQ/ROUTER"
 ROUNDS = 31  # many short turns, since the machine's speed drifts within seconds
 
 
@@ -18,9 +29,29 @@ def echo(value):
     return value
 
 
-def measure(rpc, case):
+def measure_backward(library, with_forward):
     import torch
 
+    a, b = (torch.ones(3, 3, requires_grad=True) for _ in range(2))
+
+    def step(passes):
+        with library.autograd.context() as context_id:
+            loss = library.rpc.rpc_sync("1", torch.add, (a, b)).sum()
+            for _ in range(passes):
+                library.autograd.backward(context_id, [loss], retain_graph=True)
+            assert library.autograd.get_gradients(context_id)[a][0, 0] == passes
+
+    return (
+        per_call(partial(step, 1), 30) if with_forward else per_call(partial(step, 100), 1, 0) / 100
+    )
+
+
+def measure(library, case):
+    import torch
+
+    rpc = library.rpc
+    if case.endswith("backward"):
+        return measure_backward(library, with_forward=case != "backward")
     if case == "rpc_sync":
         assert rpc.rpc_sync("1", operator.add, (1, 2)) == 3
         return per_call(partial(rpc.rpc_sync, "1", operator.add, (1, 2)), 300)
@@ -39,32 +70,57 @@ def measure(rpc, case):
     return per_call(partial(rpc.rpc_sync, "1", echo, (tensor,)), 2, warm_up=2)
 
 
-def in_turns():
-    from torch.distributed import rpc as torch_rpc
+def serve_bare(endpoint):
+    """Echoes from a thread of the callee, over ipc as RPC does, until it is sent "stop"."""
 
-    rank, libraries = dist.get_rank(), {"zmqdist": dist.rpc, "torch": torch_rpc}
-    for rpc in libraries.values():
-        rpc.init_rpc(str(rank), rank=rank, world_size=2)
-    samples = {(case, library): [] for case in CASES for library in libraries}
-    for _ in range(ROUNDS if rank == 0 else 0):
-        for (case, library), seconds in samples.items():
-            seconds.append(measure(libraries[library], case))
-    for rpc in libraries.values():
-        rpc.shutdown()
+    def serve():
+        with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+            router.bind(endpoint)
+            while (frames := router.recv_multipart())[-1] != b"stop":
+                router.send_multipart(frames)
+
+    threading.Thread(target=serve).start()
+
+
+@contextlib.contextmanager
+def bare_round_trip(endpoint):
+    dist.rpc.rpc_sync("1", serve_bare, (endpoint,))
+    with zmq.Context() as context, context.socket(zmq.REQ) as socket:
+        socket.connect(endpoint)
+        yield lambda: (socket.send(b"call"), socket.recv())
+        socket.send(b"stop")
+
+
+def in_turns(folder):
+    import torch.distributed.autograd
+
+    rank, libraries = dist.get_rank(), {"zmqdist": dist, "torch": torch.distributed}
+    for library in libraries.values():
+        library.rpc.init_rpc(str(rank), rank=rank, world_size=2)
+    samples = {case: {name: [] for name in libraries} for case in CASES}
+    if rank == 0:
+        with bare_round_trip(f"ipc://{folder}/bare") as trip:
+            for _ in range(ROUNDS):
+                samples["rpc_sync"].setdefault(BARE, []).append(per_call(trip, 300))
+                for case in CASES:
+                    for name, library in libraries.items():
+                        samples[case][name].append(measure(library, case))
+    for library in libraries.values():
+        library.rpc.shutdown()
     return samples
 
 
 @pytest.fixture(scope="module")
-def samples():
+def samples(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
             patch.setenv(name, "lo")
-        return dist.launch(in_turns, 2)[0]
+        return dist.launch(in_turns, 2, (tmp_path_factory.mktemp("rpc"),))[0]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_beside_torch(race, samples, case):
-    measures = {library: samples[case, library].pop for library in ("zmqdist", "torch")}
+    measures = {name: seconds.pop for name, seconds in samples[case].items()}
     race("rpc", case, measures, rounds=ROUNDS)
 
 

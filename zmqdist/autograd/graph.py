@@ -112,7 +112,13 @@ class LocalGraph:
         if leaves:
             reached += gradients_without_hooks(edges, incoming, list(leaves), own)
         add_up(totals.gradients, [pair for pair in reached if pair[0] not in received])
-        return {received[leaf]: gradient for leaf, gradient in reached if leaf in received}
+        return {received[leaf]: _filled(g) for leaf, g in reached if leaf in received}
+
+
+def _filled(gradient: torch.Tensor) -> torch.Tensor:
+    """The gradient of a sum is one number, expanded. Torch copies that faster than pickling."""
+    is_expanded = gradient.layout is torch.strided and 0 in gradient.stride()
+    return gradient.contiguous() if is_expanded else gradient
 
 
 def as_intermediate(leaf: torch.Tensor) -> torch.Tensor:

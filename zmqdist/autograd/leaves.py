@@ -17,6 +17,29 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+_engine: Any = torch.autograd.Variable._execution_engine
+
+
+def _run_engine(
+    roots: Iterable[Tensor | GradientEdge],
+    gradients: Iterable[Tensor],
+    wanted: Sequence[Tensor] = (),
+) -> Any:
+    """`autograd.grad` for the `wanted` leaves, keeping the graph, or with none `autograd.backward`.
+
+    Those two spend longer on checking their arguments than the engine does on a small graph.
+    """
+    keep_graph, create_graph = bool(wanted), False
+    return _engine.run_backward(
+        tuple(roots),
+        tuple(gradients),
+        keep_graph,
+        create_graph,
+        tuple(wanted),
+        allow_unreachable=True,
+        accumulate_grad=not wanted,
+    )
+
 
 class Totals:
     """What one pass has gathered for the leaves of this worker."""
@@ -49,12 +72,12 @@ class Totals:
         handed_over = [self.gradients.pop(leaf) for leaf in reached]
         leaves = list(dict.fromkeys(reached) | self._ddp_parameters)
         with grads_replaced(leaves, context_gradients):
-            for leaf in leaves:
+            for leaf in leaves if context_gradients else ():
                 if leaf.grad is not None:  # torch adds in place, and the user may have kept it
                     leaf.grad = leaf.grad.clone()
             with torch.enable_grad():
                 root = _Delivery.apply(handed_over, *reached)  # type: ignore[no-untyped-call]
-            root.backward(root)
+            _run_engine([root], [root])
             for callback in self._ddp_callbacks:
                 callback()
             for leaf in leaves:
@@ -122,7 +145,7 @@ def gradients_without_hooks(
                 hooks[key] = _SkippableHook(hook)
     before, _this_thread.skips_hooks = _this_thread.skips_hooks, True
     try:
-        found = torch.autograd.grad(edges, leaves, incoming, retain_graph=True, allow_unused=True)
+        found = _run_engine(edges, incoming, leaves)
     finally:
         _this_thread.skips_hooks = before
     return [(leaf, g) for leaf, g in zip(leaves, found, strict=True) if g is not None]
