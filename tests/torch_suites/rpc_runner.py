@@ -93,6 +93,17 @@ class Fixture(common_utils.TestCase):
         return super().assertRaisesRegex(kind, "" if self.any_wording else pattern, *args, **kwargs)
 
 
+def keep_gloo_groups():
+    """Freeing a gloo group just after DDP's backward can deadlock in torch, even without RPC."""
+    destroy, kept = torch.distributed.destroy_process_group, []
+
+    def destroy_but_keep(group=None):
+        kept.append(group or torch.distributed.group.WORLD)
+        destroy(group)
+
+    torch.distributed.destroy_process_group = destroy_but_keep
+
+
 def run_rank(case, test, rank, folder):
     with open(f"{folder}/{rank}.log", "w") as log:
         os.dup2(log.fileno(), 1)
@@ -144,6 +155,7 @@ def main():
     common_utils.PRINT_REPRO_ON_FAILURE = False
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    keep_gloo_groups()
     suite = import_suite(options.suite, ours=not options.torch)
     Fixture.rpc = torch.distributed.rpc if options.torch else zmqdist.rpc
     Fixture.any_wording = options.any_wording
