@@ -47,6 +47,7 @@ _ERRORS: dict[Status, type[DistError]] = {
     Status.EMPTY: QueueEmptyError,
     Status.ERROR: DistStoreError,
 }
+_OK = Status.OK  # looking a member up takes as long as encoding a small reply
 _PREFIX = bytes([VERSION])
 _encode = msgspec.msgpack.Encoder().encode
 _decode_request = msgspec.msgpack.Decoder(Request).decode
@@ -80,7 +81,8 @@ def shown(keys: list[str]) -> str:
 
 def encode_request(request: Request) -> bytes:
     frame = _PREFIX + _encode(request)
-    check_size("a request", len(frame), LONGEST_MESSAGE)
+    if len(frame) > LONGEST_MESSAGE:
+        check_size("a request", len(frame), LONGEST_MESSAGE)
     return frame
 
 
@@ -89,12 +91,13 @@ def decode_request(frame: memoryview) -> Request:
         request = _decode_request(_body(frame))
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise DistStoreError(f"malformed request: {error}") from None
-    check_sizes(request, DistStoreError)
+    if len(frame) > LONGEST_KEY:  # which is the smallest of the limits
+        check_sizes(request, DistStoreError)
     return request
 
 
 def encode_result(result: object) -> bytes:
-    return _PREFIX + _encode((Status.OK, result))
+    return _PREFIX + _encode((_OK, result))
 
 
 def encode_error(error: DistError) -> bytes:
@@ -108,7 +111,7 @@ def decode_reply(frame: memoryview) -> Any:
         status, result = _decode_reply(_body(frame))
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise DistStoreError(f"the reply is not from a zmqdist store: {error}") from None
-    if status is not Status.OK:
+    if status is not _OK:
         raise _ERRORS[status](result)
     return result
 

@@ -80,9 +80,11 @@ class Server(threading.Thread):
         try:
             while self.state is State.SERVING or self._is_needed():
                 now = time.monotonic()
-                for pending in self._pending.overdue(now):
-                    self._resume(pending, overdue=True)
-                message = self._router.receive(min(_TICK, self._pending.next_deadline() - now))
+                seconds = self._pending.next_deadline() - now
+                if seconds <= 0:
+                    for pending in self._pending.overdue(now):
+                        self._resume(pending, overdue=True)
+                message = self._router.receive(seconds if seconds < _TICK else _TICK)
                 if message:
                     self._serve(message)
                 if self.state is not State.SERVING and now >= check_clients_at:
@@ -131,7 +133,10 @@ class Server(threading.Thread):
             if isinstance(result, Blocked):
                 seconds = request.timeout if request.timeout > 0 else math.inf
                 pending = PendingRequest(
-                    message._replace(body=[]), message.origin(), request, time.monotonic() + seconds
+                    Message(message.envelope, []),
+                    message.origin(),
+                    request,
+                    time.monotonic() + seconds,
                 )
                 self._pending.add(pending)
                 self._pending.wait_for(pending, result.key)

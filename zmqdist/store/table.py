@@ -79,6 +79,8 @@ class Table:
         return None
 
     def _get(self, request: Request) -> Blocked | list[bytes]:
+        if len(request.keys) == 1 and (value := self._values.get(request.keys[0])) is not None:
+            return [value]  # one value is always small enough for a reply
         if blocked := self._wait(request):
             return blocked
         values = [self._values[key] for key in request.keys]

@@ -4,6 +4,7 @@ import enum
 import os
 from typing import Any, NamedTuple
 
+import msgspec
 import zmq
 
 from zmqdist.host.descriptors import require_descriptors
@@ -15,7 +16,6 @@ from zmqdist.wire.sockets import (
     Context,
     Frames,
     Socket,
-    await_input,
     has_input,
     new_socket,
     receive_frames,
@@ -23,7 +23,6 @@ from zmqdist.wire.sockets import (
 )
 
 UNLIMITED = 0
-_DELIMITER = memoryview(b"")
 
 
 class Origin(NamedTuple):
@@ -43,7 +42,7 @@ def _inode(fd: int) -> int | None:
         return None
 
 
-class Message(NamedTuple):
+class Message(msgspec.Struct):
     envelope: list[memoryview]
     """The sender's identity and every frame up to the empty delimiter; a reply repeats them."""
     body: list[memoryview]
@@ -90,14 +89,13 @@ class Channel:
 
     def receive(self, seconds: float = 0) -> Message | None:
         """The next message, or None if none comes within `seconds`."""
-        if seconds > 0 and not await_input(self._socket, seconds):
+        frames = receive_frames(self._socket, seconds)
+        if frames is None:
             return None
-        try:
-            frames = receive_frames(self._socket, DONT_WAIT)
-        except zmq.Again:
-            return None
-        body_at = frames.index(_DELIMITER) + 1 if _DELIMITER in frames else 1
-        return Message(frames[:body_at], frames[body_at:])
+        for body_at, frame in enumerate(frames, 1):
+            if not frame:
+                return Message(frames[:body_at], frames[body_at:])
+        return Message(frames[:1], frames[1:])
 
     def has_input(self) -> bool:
         return has_input(self._socket)

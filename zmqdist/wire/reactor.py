@@ -37,6 +37,8 @@ class _SharedChannel:
         self.channel = channel
         self.lock = threading.Lock()
         self.open = True
+        self.is_busy = False
+        """Its last read gave several messages, so more are probably waiting."""
 
 
 class Reactor:
@@ -128,9 +130,12 @@ class Reactor:
     def _send_whole(self, shared: _SharedChannel, envelope: Frames, body: Frames) -> bool:
         try:
             delivery = shared.channel.send(envelope, body)
-            if shared not in self._unread and shared.channel.has_input():
-                self._unread.add(shared)
-                self.wake()
+            if shared not in self._unread:
+                if shared.channel.has_input():
+                    self._unread.add(shared)
+                    self.wake()
+            elif not shared.is_busy and not shared.channel.has_input():
+                self._unread.discard(shared)  # which saves the listener a turn that finds nothing
         except BaseException:  # the next message must not be taken for the rest of this one
             with contextlib.suppress(zmq.ZMQError):
                 shared.channel.send([], [b""])
@@ -143,6 +148,7 @@ class Reactor:
         with shared.lock:
             while shared.open and len(messages) < most and (message := shared.channel.receive()):
                 messages.append(message)
+        shared.is_busy = len(messages) > 1
         if len(messages) == most:
             self._unread.add(shared)
         for message in messages:

@@ -8,9 +8,7 @@ import zmq
 from zmqdist.host.descriptors import require_descriptors
 from zmqdist.wire.endpoint import check_owner
 from zmqdist.wire.sockets import (
-    DONT_WAIT,
     Frames,
-    await_input,
     has_input,
     new_socket,
     receive_frames,
@@ -53,23 +51,17 @@ class _ReqSocket:
         self.socket.connect(endpoint)
 
     def await_reply(self, check: Check) -> list[memoryview]:
-        while not await_input(self.socket, _SLICE_SECONDS) or not (reply := self._receive()):
+        while not (reply := receive_frames(self.socket, _SLICE_SECONDS)):
             try:
                 if has_input(self.monitor):
                     raise DisconnectedError
                 check()
             except Exception:
-                if not await_input(
-                    self.socket, _SLICE_SECONDS
-                ):  # a server may reply and end at once
-                    raise
+                # A server may reply and end at once.
+                if reply := receive_frames(self.socket, _SLICE_SECONDS):
+                    break
+                raise
         return reply
-
-    def _receive(self) -> list[memoryview] | None:
-        try:
-            return receive_frames(self.socket, DONT_WAIT)
-        except zmq.Again:  # what came was not the reply to this request
-            return None
 
     def await_last_reply(self, check: Check) -> list[memoryview]:
         try:

@@ -1,7 +1,6 @@
 """Making sockets, and moving the frames of one message."""
 
 import functools
-import math
 import os
 import select
 import time
@@ -22,7 +21,7 @@ FLUSH_MS = 500
 DONT_WAIT = int(zmq.DONTWAIT)
 _MORE = int(zmq.SNDMORE)
 _EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
-_send, _option = zmq.backend.Socket.send, zmq.backend.Socket.get
+_send, _receive, _option = zmq.backend.Socket.send, zmq.backend.Socket.recv, zmq.backend.Socket.get
 
 
 class Socket(zmq.Socket[bytes]):
@@ -69,28 +68,30 @@ def has_input(socket: Socket) -> bool:
     return bool(_option(socket, _EVENTS) & _READABLE)  # type: ignore[operator]
 
 
-def await_input(socket: Socket, seconds: float) -> bool:
-    """Whether a message came in time. pyzmq's own timeouts start again after every signal."""
-    deadline = time.monotonic() + seconds
-    while not has_input(socket):
-        if seconds <= 0:
-            return False
-        socket.poller.poll(math.ceil(seconds * 1000))
-        seconds = deadline - time.monotonic()
-    return True
-
-
 def send_frames(socket: Socket, frames: Frames, flags: int = 0) -> None:
     for frame in frames[:-1]:
         _send(socket, frame, flags | _MORE)
     _send(socket, frames[-1], flags)
 
 
-def receive_frames(socket: Socket, flags: int = 0) -> list[memoryview]:
-    """The frames of the next message, writable and not copied."""
-    frame: Any = socket.recv(flags, False)
-    frames = [memoryview(frame)]
-    while frame.more:
-        frame = socket.recv(0, False)
-        frames.append(memoryview(frame))
-    return frames
+def receive_frames(socket: Socket, seconds: float = 0) -> list[memoryview] | None:
+    """The frames of the next message, writable and not copied; None if none comes in time.
+
+    This waits with `poll`, because pyzmq's own timeouts start again after every signal.
+    """
+    deadline = time.monotonic() + seconds
+    while True:
+        # The descriptor signals a message only after the socket has been seen to be empty.
+        if seconds > 0 and not has_input(socket) and not socket.poller.poll(seconds * 1000):
+            return None
+        try:
+            frame: Any = _receive(socket, DONT_WAIT, False)
+        except zmq.Again:  # the signal was for something else, or a REQ socket dropped the message
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return None
+        else:
+            frames = [memoryview(frame)]
+            while frame.more:
+                frame = _receive(socket, 0, False)
+                frames.append(memoryview(frame))
+            return frames

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import pickle
 import sys
@@ -124,7 +123,8 @@ def name_of(function: Any, to: Peer) -> tuple[str, str] | None:
 def named(module: str, name: str) -> Any:
     """Import rather than look in `sys.modules`, to wait for a thread that is still importing it."""
     try:
-        return getattr(importlib.import_module(module), name)
+        __import__(module)  # in C, and so quicker than importlib
+        return getattr(sys.modules[module], name)
     except AttributeError as error:
         raise also_as(RuntimeError, error) from None
 
