@@ -12,6 +12,7 @@ import zmqdist as dist
 from tests.rpc.workers import eventually, leftovers
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.torch_suites
 
 released = threading.Event()
 
