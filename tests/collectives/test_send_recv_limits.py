@@ -1,6 +1,8 @@
 """Sends and receives that meet an exit, an interrupt, a slow rank or a timeout."""
 
+import os
 import resource
+import threading
 import time
 
 import numpy as np
@@ -13,6 +15,7 @@ from tests.collectives.scenarios import (
     noise,
     on_every_transport,
 )
+from tests.failures.sandbox import all_gone
 from tests.jobs import TRANSPORTS, on_each_rank, on_new_ranks
 from tests.polling import eventually
 
@@ -39,6 +42,25 @@ def _send_and_exit():
 @on_every_transport
 def test_what_a_rank_sent_before_it_left_still_arrives(transport):
     assert on_new_ranks(3, _send_and_exit, transport=transport) == [None] * 3
+
+
+def _leave_half_a_message_before_a_whole_one():
+    rank, pids = dist.get_rank(), dist.all_gather_values(os.getpid())
+    if rank == 1:
+        threading.Timer(0.3, dist.group.WORLD._member.abort).start()
+        with pytest.raises(dist.DistError):
+            dist.send_value(bytes(2 * INTAKE), 0)
+    elif rank == 2:
+        dist.send_value("whole", 0)
+    else:
+        eventually(lambda: all_gone(pids[1:]))
+        with pytest.raises(dist.PeerFailedError):
+            dist.barrier()
+        assert dist.recv_value() == "whole"
+
+
+def test_after_a_failure_half_a_message_does_not_hide_a_whole_one():
+    on_new_ranks(3, _leave_half_a_message_before_a_whole_one)
 
 
 def _leave_a_payload_in_zeromq():

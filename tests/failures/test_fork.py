@@ -55,3 +55,30 @@ def test_forked_children_are_refused_and_do_their_parent_no_harm(box, threshold)
     ranks = [box.start_rank(rank, 2, script, threshold) for rank in range(2)]
     assert [(result.returncode, result.stderr) for result in map(finish, ranks)] == [(0, "")] * 2
     assert box.leftovers() == []
+
+
+def test_forked_ranks_do_not_confuse_their_own_arrays_with_inherited_ones(box):
+    script = """
+        import multiprocessing, warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+        inherited = dist.empty(100_000)
+        inherited[:] = 7
+
+        def work(rank):
+            dist.init_process_group(None, f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            dist.send(inherited, 1) if rank == 0 else dist.recv(np.empty(100_000), 0)
+            own = dist.empty(100_000)
+            own[:] = rank + 1
+            dist.all_reduce(own)
+            dist.destroy_process_group()
+            assert (own == 3).all()
+
+        fork = multiprocessing.get_context("fork")
+        children = [fork.Process(target=work, args=[rank]) for rank in range(2)]
+        for step in ("start", "join"):
+            for child in children:
+                getattr(child, step)()
+        print([child.exitcode for child in children], np.unique(inherited))
+        """
+    result = box.python(box.write(script, zmqdist=True))
+    assert result.stdout == "[0, 0] [7.]\n", result.stderr

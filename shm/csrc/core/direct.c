@@ -1,7 +1,9 @@
 #define _GNU_SOURCE
 #include "core/direct.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -18,10 +20,13 @@ static struct {
     uint64_t inode;
 } arena;
 
+/* A forked child makes an arena of its own, and what it has inherited counts as ordinary memory. */
+static void forget_arena(void) { arena.base = NULL; }
+
 bool arena_adopt(char *base, size_t bytes, int fd)
 {
     struct stat status;
-    if (fstat(fd, &status) != 0)
+    if (fstat(fd, &status) != 0 || (errno = pthread_atfork(NULL, NULL, forget_arena)))
         return false;
     arena.bytes = bytes;
     arena.fd = fd;

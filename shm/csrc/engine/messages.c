@@ -1,6 +1,8 @@
 /* Hands each message to sends.c or receives.c, unless the caller moves all of it. */
 #include "engine/messages.h"
 
+#include <stdlib.h>
+
 void messages_start(engine *e, request *r, waiter *w)
 {
     e->messages_started++;
@@ -39,9 +41,19 @@ bool messages_advance(engine *e, waiter *w)
 
 void messages_receive_now(engine *e, request *r, waiter *w)
 {
-    receives_start(e, r, w);
-    while (state_of(r) == PENDING && e->rings.size && messages_advance(e, w))
-        continue;
+    const message asked = r->message;
+    for (;;) {
+        receives_start(e, r, w);
+        while (state_of(r) == PENDING && e->rings.size && messages_advance(e, w))
+            continue;
+        if (state_of(r) != PENDING || !r->message.matched || e->messages_lost)
+            break;
+        /* Its sender stopped half way, but another rank's message may be whole. */
+        receives_cancel(e, r);
+        if (r->message.data != asked.data)
+            free(r->message.data);
+        r->message = asked;
+    }
     receives_abort(e);
 }
 
