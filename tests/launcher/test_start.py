@@ -1,5 +1,6 @@
 """`start`: ranks that stay between calls."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -65,6 +66,35 @@ def test_globals_last_on_the_ranks_until_the_caller_changes_them(box):
     assert box.leftovers() == []
 
 
+def test_globals_stay_right_through_failures_and_inside_objects(box):
+    script = """
+        import contextlib, threading
+
+        class Scaler:
+            def __init__(self):
+                self.lock, self.offset = threading.Lock(), 0
+
+            def apply(self):
+                return scale + self.offset
+
+        config, count, scale, scaler = {"divisor": 1}, 0, 1, Scaler()
+
+        def divide():
+            global count
+            count += 1
+            return 10 // config["divisor"], count
+
+        with dist.start(1) as ranks:
+            for config["divisor"] in (0, 1, 0, 1):
+                with contextlib.suppress(dist.ProcessFailedError):
+                    print(*ranks.run(divide))
+            for scale, scaler.offset in [(1, 0), (3, 0), (3, 10)]:
+                print(*ranks.run(lambda: scaler.apply()))
+        """
+    result = box.python(box.write(script, zmqdist=True))
+    assert result.stdout.splitlines() == ["(10, 2)", "(10, 4)", "1", "3", "13"], result.stderr
+
+
 @pytest.mark.parametrize("others", ["collective", "receive", "send", "sleep", "raise"])
 def test_after_one_rank_raises_the_ranks_and_their_groups_go_on(three, others):
     def make_groups():
@@ -105,15 +135,17 @@ def test_launch_raises_with_the_original_exception_as_the_cause():
     assert type(raised.value.__cause__) is KeyError
 
 
-def test_after_ctrl_c_the_ranks_and_their_group_go_on(three):
+@pytest.mark.parametrize("caught", [(), KeyboardInterrupt], ids=["uncaught", "caught"])
+def test_after_ctrl_c_the_ranks_and_their_group_go_on(three, caught):
     caller = os.getpid()
 
     def stuck():
-        dist.barrier()
-        if dist.get_rank() == 0:
-            os.kill(caller, signal.SIGINT)
-            time.sleep(60)
-        total()
+        with contextlib.suppress(caught):
+            dist.barrier()
+            if dist.get_rank() == 0:
+                os.kill(caller, signal.SIGINT)
+                time.sleep(60)
+            total()
 
     with pytest.raises(KeyboardInterrupt):
         three.run(stuck)
@@ -157,6 +189,15 @@ def test_calls_leave_no_descriptors_or_mappings_behind(three):
             return len(os.listdir("/proc/self/fd")), maps.read().count("zmqdist-task")
 
     assert len({tuple(three.run(held, np.ones(2**15))) for _ in range(20)}) == 1
+
+
+def test_a_kept_argument_holds_no_descriptor(three):
+    def keep(array):
+        globals().setdefault("kept", []).append(array)
+        return len(os.listdir("/proc/self/fd"))
+
+    assert len({tuple(three.run(keep, np.ones(2**15))) for _ in range(5)}) == 1
+    three.run(lambda: globals()["kept"].clear())
 
 
 @pytest.mark.parametrize("when", ["during a call", "between calls"])

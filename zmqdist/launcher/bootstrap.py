@@ -8,6 +8,7 @@ The kind is `script`, `module`, `command` (any executable) or `tasks` (see worke
 The channel is a socket to the launcher. A report on it is a length and a marshalled tuple:
 
     ("stacks", fd)      SIGURG makes this rank write its stack to that file
+    ("started",)        a task from `Ranks.run` has been unpickled, and SIGINT would interrupt it
     ("result", pickle)  a task has returned
     ("raised", ...)     a task has raised, and the rank stays for the next one
     ("failure", ...)    the rank is about to exit with an error

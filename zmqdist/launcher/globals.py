@@ -25,6 +25,11 @@ class _Version(NamedTuple):
     namespace: dict[str, Any]
     value: object
     checksum: int | None
+    code: list[object]
+    """The functions and classes inside the value."""
+
+    def is_same_as(self, other: _Version | None) -> bool:
+        return other is not None and other.value is self.value and other.checksum == self.checksum
 
 
 class SentGlobals:
@@ -43,12 +48,19 @@ class SentGlobals:
         if self._remember:
             used = slots["__globals__"].items()
             slots["__globals__"] = {k: v for k, v in used if self._must_send(namespace, k, v)}
+            # The code inside a global that stays behind may use globals that have changed.
+            # cloudpickle unpickles this list for its side effects alone.
+            for name, _ in used:
+                if name not in slots["__globals__"]:
+                    slots["_cloudpickle_submodules"] += self._current[id(namespace), name].code
         arguments = (code, _Namespace(id(namespace), basics), *other_arguments)
         return make, arguments, (attributes, slots), *rest
 
     def finish_task(self, delivered: bool) -> None:
         """Say whether the ranks are sure to have received what was pickled since the last call."""
-        known = self._delivered | self._current if delivered else self._delivered
+        known = self._delivered | self._current
+        if not delivered:  # the ranks may have either version of what was sent
+            known = {k: v for k, v in known.items() if v.is_same_as(self._delivered.get(k))}
         self._delivered = {k: v for k, v in known.items() if v.namespace.get(k[1]) is v.value}
         self._current = {}
 
@@ -57,9 +69,8 @@ class SentGlobals:
             return True
         key = id(namespace), name
         if key not in self._current:
-            self._current[key] = _Version(namespace, value, _Checksum.of(value))
-        sent = self._delivered.get(key)
-        return not sent or sent.value is not value or sent.checksum != self._current[key].checksum
+            self._current[key] = _Version(namespace, value, *_Checksum.of(value))
+        return not self._current[key].is_same_as(self._delivered.get(key))
 
 
 class _Namespace:
@@ -86,21 +97,28 @@ def _lasting_namespace(key: int, basics: dict[str, Any]) -> dict[str, Any]:
 class _Checksum(pickle.Pickler):
     """Notices that an object has been changed in place."""
 
+    code: list[object]
+
     @classmethod
-    def of(cls, value: object) -> int | None:
-        """None for an object that plain pickle refuses, such as a lock or a queue."""
+    def of(cls, value: object) -> tuple[int | None, list[object]]:
+        """Returns the checksum, or None if pickle refuses the value, and the code inside it."""
         checksum = 0
 
         def add(data: Any) -> None:
             nonlocal checksum
             checksum = zlib.crc32(pickle.PickleBuffer(data).raw(), checksum)
 
+        pickler = cls(types.SimpleNamespace(write=add), 5, buffer_callback=add)
+        pickler.code = []
         with contextlib.suppress(Exception):
-            cls(types.SimpleNamespace(write=add), 5, buffer_callback=add).dump(value)
-            return checksum
-        return None
+            pickler.dump(value)
+            return checksum, pickler.code
+        return None, pickler.code
 
     def reducer_override(self, value: Any) -> Any:
+        """Code, locks and queues count by their identity."""
         if isinstance(value, _CODE_KINDS) and value is not int:
-            return int, (id(value),)
-        return NotImplemented
+            self.code.append(value)
+        elif not str(type(value).__module__).startswith(("_thread", "multiprocessing.")):
+            return NotImplemented
+        return int, (id(value),)

@@ -86,6 +86,7 @@ class Rank:
         routes: Routes,
     ) -> None:
         self.number = number
+        self.has_started_task = False
         self.result: bytes | None = None
         self.raised: Failure | None = None
         """The exception of a task after which the rank stays."""
@@ -228,17 +229,18 @@ class Rank:
         while len(self._unread) >= (end := 8 + int.from_bytes(self._unread[:8], "little")):
             kind, *details = marshal.loads(self._unread[8:end])
             del self._unread[:end]
-            if kind == "result":
+            if kind == "started":
+                self.has_started_task = True
+            elif kind == "result":
                 self.result = details[0]
-                continue
-            if kind == "stacks":
+            elif kind == "stacks":
                 self.stacks_fd = details[0]
-                continue
-            when, code, traceback, blamed, exception = details
-            failure = Failure(
-                bool(blamed), True, when, self.number, code, traceback, blamed, exception
-            )
-            if kind == "raised":
-                self.raised = failure
+            elif kind == "raised":
+                self.raised = self._reported_failure(*details)
             elif not self._signalled:
-                self.failure = failure
+                self.failure = self._reported_failure(*details)
+
+    def _reported_failure(
+        self, when: float, code: int, traceback: str, blamed: list[int], exception: bytes | None
+    ) -> Failure:
+        return Failure(bool(blamed), True, when, self.number, code, traceback, blamed, exception)

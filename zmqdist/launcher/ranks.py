@@ -71,13 +71,13 @@ class Ranks:
         with self._lock:
             if self._closed_because:
                 raise DistError(f"{self._closed_because}; call start() for new ranks")
-            delivered = False
+            for rank in self._job.ranks:
+                rank.has_started_task = False
             try:
                 pickled = tasks.pack(Task(fn, args, kwargs), self._sent_globals)
                 results = self._run_and_recover(pickled)
-                delivered = True
             finally:
-                self._sent_globals.finish_task(delivered)
+                self._sent_globals.finish_task(all(r.has_started_task for r in self._job.ranks))
         return [tasks.result_of(result) for result in results]
 
     def close(self) -> None:
@@ -110,9 +110,9 @@ class Ranks:
                 self._wait(NOTICE_SECONDS, lambda: self._interrupts)
             failures = sorted(rank.raised for rank in ranks if rank.raised)
             if unfinished := self._unfinished():
-                self._interrupt(unfinished)
+                self._interrupt_unfinished()
             self._job.flush_output()
-            if any(rank.raised for rank in ranks):
+            if unfinished or failures:
                 self._run_internal(_restore_groups)
         if self._interrupts:
             raise KeyboardInterrupt
@@ -120,11 +120,13 @@ class Ranks:
             raise failures[0].error()
         return [rank.result for rank in ranks if rank.result]
 
-    def _interrupt(self, unfinished: list[Rank]) -> None:
+    def _interrupt_unfinished(self) -> None:
         """A rank that is inside a long call into C stops only when that returns."""
         if self._interrupts:
             self._job.report_places()
-        for rank in unfinished:
+        # A rank would ignore a signal that came before its task had started.
+        self._wait(math.inf, lambda: all(rank.has_started_task for rank in self._unfinished()))
+        for rank in self._unfinished():
             rank.send_signal(signal.SIGINT, ending=False)
         self._wait(math.inf)
 

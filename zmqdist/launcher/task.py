@@ -8,6 +8,7 @@ once, however many ranks there are, and a rank pays only for the pages that it w
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import enum
 import marshal
 import mmap
@@ -15,6 +16,7 @@ import os
 import pickle
 import socket
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +26,11 @@ from zmqdist.launcher.globals import SentGlobals
 _ALIGNMENT = 64
 _FDS_IN_A_MESSAGE = 250  # the kernel's limit is 253
 _MORE_FDS = 0
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+_libc.mmap.restype = ctypes.c_void_p
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 
 
 class Mode(enum.IntEnum):
@@ -103,7 +110,7 @@ def unpack(fds: list[int]) -> Task:
     for fd in fds:
         os.set_inheritable(fd, False)
     try:
-        memory = memoryview(mmap.mmap(fds[-1], 0, access=mmap.ACCESS_COPY))
+        memory = _map_copy_on_write(fds[-1])
     finally:
         os.close(fds[-1])
     stream, lengths = marshal.loads(memory)
@@ -112,6 +119,17 @@ def unpack(fds: list[int]) -> Task:
         end = (end - length) // _ALIGNMENT * _ALIGNMENT
         buffers.append(memory[end : end + length])
     return Task(*inheritance.loads(inheritance.Pickled(stream, buffers[::-1], fds[:-1])))
+
+
+def _map_copy_on_write(fd: int) -> memoryview:
+    """`mmap.mmap` would hold a descriptor for each task whose arrays the rank keeps."""
+    size = os.fstat(fd).st_size
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), f"cannot map a task of {size} bytes")
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+    return memoryview(memory).cast("B")
 
 
 def result_of(packed: bytes) -> Any:
