@@ -48,9 +48,9 @@ WRONG_TYPES = {
     "op must be a ReduceOp, not <ProcessGroup": lambda: dist.all_reduce(new(2), dist.group.WORLD),
     "src must be an int, not 0.0": lambda: dist.broadcast(new(2), 0.0),
     "group_dst must be an int, not '0'": lambda: dist.reduce(new(2), group_dst="0"),
-    "tensor_list must be a list, not ndarray": lambda: dist.all_gather(new(2, 2), new(2)),
-    "gather_list must be a list, not ndarray": lambda: dist.gather(new(2), new(2, 2)),
-    "scatter_list must be a list, not ndarray": lambda: dist.scatter(new(2), new(2, 2)),
+    "tensor_list must be a list": lambda: dist.all_gather(5, new(2)),
+    "gather_list must be a list": lambda: dist.gather(new(2), {}),
+    "scatter_list must be a list": lambda: dist.scatter(new(2), 5),
     "input_split_sizes must be a list of ints": lambda: dist.all_to_all_single(
         new(2), new(2), None, [1.0, 1.0]
     ),

@@ -23,6 +23,11 @@ def test_a_torchrun_command_line_works_as_it_is(box):
     assert [line[4:] for line in lines if line[1] == "0"] == ["29876", "0", "0", "0", "120.0"]
 
 
+def test_the_flag_that_replaces_gloo_reaches_the_ranks(box):
+    result = run(box, "-n1", "--replace-gloo", "--no-python", "printenv", "ZMQDIST_REPLACE_GLOO")
+    assert result.stdout.split()[-1] == "1"
+
+
 def test_a_failed_job_is_restarted_and_each_attempt_has_its_logs(box):
     script = """
         dist.init_process_group()

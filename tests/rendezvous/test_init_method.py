@@ -195,7 +195,8 @@ def test_a_host_that_dies_is_named(script, folder):
     how = {"init_method": f"ipc://{folder}/socket"}
     host, guest = (script(REFUSED, variables(rank, 3, 1), how=how) for rank in range(2))
     with dist.ZmqStore(how["init_method"]) as store:
-        eventually(lambda: any(key.endswith("/0/1") for key in store.list_keys()))
+        log = eventually(lambda: [key for key in store.list_keys() if key.endswith("/log")])[0]
+        eventually(lambda: store.get(log).count(b"PeerInfo") == 2)
     host.kill()
     assert guest.line().endswith("rank 0 died or left")
 

@@ -9,7 +9,8 @@ import weakref
 import pytest
 
 import zmqdist as dist
-from tests.rpc.workers import eventually, leftovers
+from tests.polling import eventually
+from tests.rpc.workers import leftovers
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.torch_suites

@@ -41,13 +41,13 @@ def restore_groups() -> None:
         return
     world, *subgroups = _before_task
     job = JobContext(resolve_init_method(None, None, -1, -1, world.options.seconds).store)
-    world.form(job)
+    world.form(job, job.store)
     default.set(world, owns_store=True)
     default.groups_made = groups_made
     everyones = object_exchange.all_gather(world, "recovery", [each.topic for each in subgroups])
     for subgroup in subgroups:  # unless an earlier task has destroyed it on some of its ranks
         if len({everyones[rank].count(subgroup.topic) for rank in subgroup.global_ranks}) == 1:
-            subgroup.form(job)
+            subgroup.form(job, job.store)
             default.subgroups.append(subgroup)
 
 

@@ -6,6 +6,7 @@ from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.process_group.bootstrap import JobContext, bootstrap
 from zmqdist.process_group.options import Options
 from zmqdist.rendezvous.init_method import RendezvousParams
+from zmqdist.store.base import Store
 
 
 class Member:
@@ -36,12 +37,12 @@ class Member:
         self.rank, self.size, self.global_ranks = params.rank, params.size, global_ranks
         self.name, self.topic, self.options, self.backend = name, topic, options, backend
         self._hosted_by_rank_0, self._job_name = params.hosted_by_rank_0, params.job
-        self.form(job or JobContext(params.store))
+        self.form(job or JobContext(params.store), params.store)
 
-    def form(self, job: JobContext) -> None:
-        """Meet the other members on the job's store. After `abort`, this may be done again."""
+    def form(self, job: JobContext, store: Store) -> None:
+        """Join the other members through the store. After `abort`, this may be done again."""
         params = RendezvousParams(
-            job.store, self.rank, self.size, self._hosted_by_rank_0, self._job_name
+            store, self.rank, self.size, self._hosted_by_rank_0, self._job_name
         )
         self.job = job
         self.communicator = communicator = bootstrap(
