@@ -37,7 +37,7 @@ LOAN_FROM = 128 * KIB
 """From this size an RPC's arrays go faster in a loan than in frames; see bench/test_rpc.py."""
 SHARE_ARGUMENT_FROM = 64 * KIB
 """A launched function's arrays of this size are mapped by the ranks, and not copied by each."""
-STREAM_ALWAYS_FROM = 8 * MIB
+STREAM_ALWAYS_FROM = 12 * MIB
 """Copies of this size are written past the cache, however large the cache claims to be."""
 
 _FIRST_BUDGET = 16 * MIB
