@@ -64,7 +64,8 @@ def test_tsan_finds_a_release_that_was_taken_out(tmp_path, file):
 )
 def test_the_driver_notices_a_doorbell_that_is_not_rung(tmp_path, file, ring):
     core = core_with(tmp_path, file, ring, "{}")
-    assert "TIMEOUT_NS" in drive(tmp_path, 600, ["-O1"], core=core).stderr
+    flags = ["-O1", "-Wno-unused-function"]
+    assert "TIMEOUT_NS" in drive(tmp_path, 600, flags, core=core).stderr
 
 
 @pytest.mark.cross
