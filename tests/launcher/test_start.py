@@ -191,6 +191,13 @@ def test_calls_leave_no_descriptors_or_mappings_behind(three):
     assert len({tuple(three.run(held, np.ones(2**15))) for _ in range(20)}) == 1
 
 
+def test_a_python_without_memfd_create_can_start_ranks(box):
+    (box.folder / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', 0)")
+    script = box.write("print(dist.launch(lambda: hasattr(os, 'memfd_create'), 1))", zmqdist=True)
+    result = finish(box.start(script, env={"PYTHONPATH": str(box.folder)}))
+    assert result.stdout == "[False]\n", result.stderr
+
+
 def test_a_kept_argument_holds_no_descriptor(three):
     def keep(array):
         globals().setdefault("kept", []).append(array)

@@ -18,6 +18,7 @@ one, and the pickled exception.
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import fcntl
 import marshal
@@ -54,7 +55,8 @@ def main() -> None:
         pickled = worker.pickle_exception(error) if worker else None
         report(event, now, code, _traceback(error), _blamed(error), pickled)
 
-    stacks = os.memfd_create("zmqdist-stacks")
+    # conda's builds of Python lack `os.memfd_create`. The flag is MFD_CLOEXEC.
+    stacks = ctypes.CDLL(None).memfd_create(b"zmqdist-stacks", 1)
     faulthandler.register(signal.SIGURG, stacks, all_threads=False)
     report("stacks", stacks)
     if not os.environ.get("PYTHONBREAKPOINT"):

@@ -26,6 +26,7 @@ from zmqdist.launcher.globals import SentGlobals
 _ALIGNMENT = 64
 _FDS_IN_A_MESSAGE = 250  # the kernel's limit is 253
 _MORE_FDS = 0
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
@@ -78,7 +79,7 @@ def send_settings(channels: Iterable[socket.socket]) -> None:
 
 
 def send(channels: Iterable[socket.socket], pickled: inheritance.Pickled, mode: Mode) -> None:
-    with open(os.memfd_create("zmqdist-task"), "wb") as file:
+    with open(_create_file_in_memory(), "wb") as file:
         marshal.dump((pickled.stream, [len(buffer) for buffer in pickled.buffers]), file)
         for buffer in pickled.buffers:
             file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -119,6 +120,14 @@ def unpack(fds: list[int]) -> Task:
         end = (end - length) // _ALIGNMENT * _ALIGNMENT
         buffers.append(memory[end : end + length])
     return Task(*inheritance.loads(inheritance.Pickled(stream, buffers[::-1], fds[:-1])))
+
+
+def _create_file_in_memory() -> int:
+    """conda's builds of Python lack `os.memfd_create`."""
+    fd: int = _libc.memfd_create(b"zmqdist-task", _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def _map_copy_on_write(fd: int) -> memoryview:
