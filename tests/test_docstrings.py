@@ -76,6 +76,8 @@ def run_example(name, text):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs_and_prints_what_it_shows(name):
+    if "torch" in EXAMPLES[name].partition(">>>")[2]:
+        pytest.importorskip("torch")
     assert on_ranks(2, run_example, name, inspect.cleandoc(EXAMPLES[name])) == ["", ""]
 
 
