@@ -90,7 +90,7 @@ def plot(rows):
     from matplotlib.figure import Figure
 
     picture = Figure(figsize=(12, 4), layout="constrained")
-    mailbox = tuning.sizes_for(2, 0, tuning.budget_for(0, GIB)).mailbox
+    mailbox = tuning.sizes_for(2, 0, tuning.budget_for(2, 0, GIB)).mailbox
     operations = ("broadcast", "all_gather", "all_reduce")
     for axes, operation in zip(picture.subplots(1, 3, sharey=True), operations, strict=True):
         cells = [row for row in rows if row["operation"] == operation]
