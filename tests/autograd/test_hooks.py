@@ -64,6 +64,22 @@ def contexts_that_share_a_leaf_take_turns_with_its_grad():
     assert leaf.grad is own and own.tolist() == [7, 7]
 
 
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, x: 2 * x)
+
+
+def threads_can_use_a_leaf_that_has_been_sent():
+    """`Function.apply` holds the GIL when it locks the leaf, and an operator does not."""
+    leaf = torch.ones(2, requires_grad=True)
+
+    def repeat(use):
+        return [use(leaf).tolist() for _ in range(3000)][-1]
+
+    with autograd.context(), ThreadPoolExecutor(2) as pool:
+        rpc.rpc_sync(1, len, (leaf,))
+        assert list(pool.map(repeat, [Doubled.apply, torch.neg])) == [[2, 2], [-1, -1]]
+
+
 def sparse_tensors_carry_gradients():
     leaf = torch.eye(3).to_sparse().requires_grad_()
     with autograd.context() as context_id:
@@ -168,6 +184,7 @@ def test_hooks_and_ddp_see_the_gradients_of_one_process(tmp_path):
     checks = [
         hooks_run_once_on_the_whole_gradient,
         contexts_that_share_a_leaf_take_turns_with_its_grad,
+        threads_can_use_a_leaf_that_has_been_sent,
         sparse_tensors_carry_gradients,
         ddp_averages_when_each_trainer_has_its_own_context,
         ddp_averages_when_one_context_spans_the_trainers,

@@ -32,6 +32,9 @@ class Start(NamedTuple):
     """A place from which a backward pass can descend, and what it will reach on this worker."""
 
     edge: GradientEdge
+    owner: Any
+    """Keeps a leaf's accumulator alive from C++. While only Python refers to an accumulator, torch
+    2.13 takes the GIL under the leaf's lock, which deadlocks with a thread in `Function.apply`."""
     leaves: list[torch.Tensor]
     ddp_outputs: list[Any]
     """The nodes that `DistributedDataParallel` has put after its module's output."""
@@ -39,7 +42,7 @@ class Start(NamedTuple):
     @classmethod
     def at(cls, tensor: torch.Tensor) -> Start:
         """Record the graph as it is now, whatever is done to the tensor in place later."""
-        start = cls(_edge_of(tensor), [], [])
+        start = cls(*_edge_of(tensor), [], [])
         stack: list[Any] = [start.edge.node]
         seen = {None, *stack}
         while stack:
@@ -57,12 +60,14 @@ class Start(NamedTuple):
         return start
 
 
-def _edge_of(tensor: torch.Tensor) -> GradientEdge:
-    if tensor.grad_fn or tensor.layout is torch.strided:
-        return get_gradient_edge(tensor)
-    with torch.enable_grad():  # torch finds a leaf's node through a view, which sparse ones lack
-        copy_node: Any = tensor.clone().grad_fn
-    return GradientEdge(*copy_node.next_functions[0])
+def _edge_of(tensor: torch.Tensor) -> tuple[GradientEdge, Any]:
+    """The tensor's place in the graph and, for a leaf, a new node that refers to that place."""
+    if tensor.grad_fn:
+        return get_gradient_edge(tensor), None
+    with torch.enable_grad():  # a sparse tensor has no views
+        alias = tensor.view_as(tensor) if tensor.layout is torch.strided else tensor.clone()
+    owner: Any = alias.grad_fn
+    return GradientEdge(*owner.next_functions[0]), owner
 
 
 class LocalGraph:
