@@ -31,6 +31,11 @@ SWEEPS = {  # the values to try, on which operations and sizes
         [16 * KIB, 64 * KIB, 256 * KIB, MIB, 16 * MIB, 128 * MIB],
     ),
     "stream_from": ([0, NEVER], MOVES[:2], [MIB, 2 * MIB, 4 * MIB, 8 * MIB, 16 * MIB, 128 * MIB]),
+    "kernel_from": (
+        [0, NEVER],
+        ["all_to_all", "scatter", "halo"],
+        [n * KIB for n in (256, 512, 1024, 2048, 4096, 16384)],
+    ),
     "bulk_ring": (
         [n * KIB for n in (64, 256, 512, 2048)],
         ["ping_pong"],
@@ -48,6 +53,15 @@ def calls_for(operation, size, group):
         return [partial(dist.all_gather_single, np.tile(array, ranks), array, group)]
     if operation == "all_reduce":
         return [partial(dist.all_reduce, array, dist.ReduceOp.SUM, group)]
+    pieces, outputs = np.tile(array, (2, ranks, 1))
+    if operation == "all_to_all":
+        return [partial(dist.all_to_all_single, outputs, pieces, None, None, group)]
+    if operation == "scatter":
+        inputs = {rank: pieces}
+        return [partial(dist.scatter, array, inputs.get(src), src, group) for src in range(ranks)]
+    if operation == "halo":
+        starts = [(dist.irecv, outputs[0]), (dist.isend, array)]
+        return [lambda: dist.wait_all([start(each, rank ^ 1, group) for start, each in starts])]
     calls = [partial(call, array, rank ^ 1, group) for call in (dist.send, dist.recv)]
     return calls[::-1] if rank % 2 else calls
 

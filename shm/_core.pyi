@@ -317,6 +317,12 @@ class Engine(Generic[_W]):
     def unexpected(self, source: _Rank, /) -> list[tuple[int, int]]:
         """The source and tag of the first few messages that no receive has asked for."""
 
+    def try_kernel(self) -> bool:
+        """Whether `process_vm_readv` works on the next rank. The engine uses it only after this.
+
+        Call it when every rank has made its engine, and before any request.
+        """
+
     def carried(self) -> tuple[tuple[int, int], ...]:
         """Calls and their bytes: by `carry`, mailboxes, slots, arenas and the kernel.
 

@@ -13,7 +13,7 @@ from zmqdist.process_group.options import Options
 # arrays reach the code for many chunks, slices and streaming.
 TRANSPORTS = {
     "zmq": ("1 TiB", {}),
-    "mailbox": (0, {"mailbox": 2**20, "slot": 2**20, "eager_ring": 2**18}),
+    "mailbox": (0, {"mailbox": 2**20, "slot": 2**20, "eager_ring": 2**18, "kernel_from": 2**40}),
     "segment": (
         0,
         {

@@ -163,6 +163,8 @@ def transports_used_by(scenario):
 def test_collectives_equal_numpy(transport, size, scenario):
     expected = {"zmq"} if transport == "zmq" else {"mailbox", "segment"}
     for used in on_ranks(size, transports_used_by, scenario, transport=transport):
+        if transport in (None, "segment"):  # some large calls, if the kernel allows it
+            used.discard("cma")
         assert used == expected if scenario is sizes_around_every_edge else used <= expected
 
 

@@ -123,28 +123,68 @@ def test_an_exchange_of_ordinary_arrays_is_read_through_the_kernel_where_that_is
     assert calls("cma") == (2 if allowed and rank == 0 else 0)
 
 
-def test_ranks_that_may_not_look_into_each_other_stage_everything_in_silence():
+@pytest.mark.parametrize(
+    ("size", "by_kernel"), [(2, ["scatter"]), (3, ["scatter", "all_to_all", "all_to_all_single"])]
+)
+def test_collectives_are_read_through_the_kernel_where_that_is_faster(size, by_kernel):
     def rank():
-        rank = dist.get_rank()
-        arrays = noise(3 * MIB, rank), shared(noise(3 * MIB, rank))
-        libc, set_dumpable, capability_version = ctypes.CDLL(None), 4, 0x20080522
-        libc.capset((ctypes.c_uint32 * 2)(capability_version, 0), (ctypes.c_uint32 * 6)())
-        libc.prctl(set_dumpable, 0)
-        dist.barrier()
+        allowed = kernel_allows_reading(dist.broadcast_value(os.getpid()))
+        for seed, operation in enumerate(OPERATIONS):
+            before = calls("cma")
+            Case(operation, (400_003,), root=seed, seed=seed).check()
+            assert calls("cma") - before == (allowed and operation in by_kernel), operation
+
+    on_ranks(size, rank)
+
+
+def drop_capabilities():
+    """Root may read any process."""
+    version = 0x20080522
+    ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(version, 0), (ctypes.c_uint32 * 6)())
+
+
+def forbid_looking():
+    drop_capabilities()
+    set_dumpable = 4
+    ctypes.CDLL(None).prctl(set_dumpable, 0)
+
+
+@pytest.mark.parametrize("when", ["before the group forms", "afterwards"])
+def test_ranks_that_may_not_look_into_each_other_stage_everything_in_silence(when):
+    def rank(number):
+        if when == "afterwards":
+            dist.init_process_group()
+        forbid_looking()
+        dist.barrier() if when == "afterwards" else dist.init_process_group()
+        arrays = noise(3 * MIB, number), shared(noise(3 * MIB, number))
         for array in arrays * 2:
-            assert_same(exchange(array), noise(3 * MIB, 1 - rank))
+            assert_same(exchange(array), noise(3 * MIB, 1 - number))
             dist.all_reduce(total := shared(np.ones(MIB)))
             assert (total == 2).all()
-        return calls("direct"), calls("cma")
+            Case("scatter", (MIB,)).check()
+        assert calls("direct") == calls("cma") == 0
 
-    assert on_new_ranks(2, rank) == [(0, 0)] * 2
+    dist.spawn(rank, nprocs=2)
 
 
-@pytest.mark.parametrize("call", ["all_reduce", "arena", "kernel"])
+def test_a_collective_starts_again_if_only_one_rank_cannot_be_read():
+    def rank():
+        drop_capabilities()
+        if dist.get_rank() == 1:
+            forbid_looking()
+        dist.barrier()
+        for seed in range(2):
+            Case("all_to_all_single", (400_003,), seed=seed).check()
+        return calls("cma"), calls("segment")
+
+    assert on_new_ranks(3, rank) == [(0, 2)] * 3
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "arena", "kernel", "scatter"])
 def test_a_death_in_mid_copy_is_named_and_never_gives_a_wrong_result(call):
     def rank(number):
         dist.init_process_group()
-        array = (np.empty if call == "kernel" else dist.empty)(4 * MIB, "int32")
+        array = (np.empty if call in ("kernel", "scatter") else dist.empty)(4 * MIB, "int32")
         with pytest.raises(dist.PeerFailedError, match="rank 0"):
             for turn in itertools.count():
                 if (turn, number) == (3, 0):
@@ -154,6 +194,10 @@ def test_a_death_in_mid_copy_is_named_and_never_gives_a_wrong_result(call):
                 if call == "all_reduce":
                     dist.all_reduce(array)
                     assert (array == 2 * turn).all()
+                elif call == "scatter":
+                    output = np.zeros_like(array)
+                    dist.scatter(output, None if number else [array, array], 0)
+                    assert (output == turn).all()
                 else:
                     assert (exchange(array) == turn).all()
 

@@ -68,30 +68,19 @@ def _cma_span(sizes: tuning.Sizes) -> str:
     if sizes.zmq_below > sizes.kernel_from:
         return "never below the threshold"
     try:
-        allowed = launch(_try_cma, 2, (sizes.kernel_from,), timeout=30)[0]
+        allowed = launch(_try_cma, 2, timeout=30)[0]
     except DistError:
         return "not known, since a job cannot run here"
     if not allowed:
         return "never, since the kernel forbids process_vm_readv between ranks"
-    return f"from {format_bytes(sizes.kernel_from)}, for an isend beside a pending receive"
+    calls = "scatter, all_to_all of 3 or more ranks, and isend beside a pending receive"
+    return f"from {format_bytes(sizes.kernel_from)}, for {calls}"
 
 
-def _try_cma(size: int) -> bool:
-    import numpy as np
+def _try_cma() -> bool:
+    from zmqdist.api.groups import require_member
 
-    from zmqdist.api.groups import require_member, transport_stats
-
-    member = require_member(None)
-    inbox, outbox = np.zeros((2, size), np.uint8)
-    receive = member.engine.irecv(inbox, None, None, 0)
-    member.engine.barrier(False)
-    if member.rank == 0:  # it has a pending receive, as rank 1 answers only afterwards
-        member.engine.isend(outbox, None, 1, 0).wait()
-    else:
-        receive.wait()
-        member.engine.send(outbox, None, 0, 0)
-    receive.wait()
-    return transport_stats()["cma"]["calls"] > 0
+    return require_member(None).engine.try_kernel()
 
 
 def _advice(ranks: int, cores: int, free: int) -> list[str]:

@@ -157,6 +157,7 @@ def _attach(
             )
             on_failure.callback(communicator.close)
             rendezvous.all_gather(b"attached")
+            communicator.engine.try_kernel()
         finally:
             segment.unlink()
             folder.remove_if_empty()

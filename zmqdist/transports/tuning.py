@@ -9,8 +9,9 @@ alternatives for those in `Sizes`.
 | otherwise, up to `mailbox`     | mailbox   |
 | larger                         | segment   |
 
-From `direct_from`, arrays from `empty` take the transport direct instead. From `kernel_from`, a
-non-blocking send that starts while a receive is pending takes cma, which is `process_vm_readv`.
+From `direct_from`, arrays from `empty` take the transport direct instead. From `kernel_from`, other
+arrays take cma, which is `process_vm_readv`, in the calls where that is faster: a scatter, an
+all_to_all among three or more ranks, and a non-blocking send that starts beside a pending receive.
 
 Where each peer gets a different piece, they share the mailbox, so its limit is divided by their
 number. The engine makes the two comparisons, to keep Python out of small calls.
@@ -60,7 +61,7 @@ class Sizes(msgspec.Struct, frozen=True):
     slice_from: int
     """From here on each rank reduces only a slice of each chunk."""
     stream_from: int
-    """From here on outputs are written past the cache."""
+    """A call whose inputs and outputs add up to this much writes its outputs past the cache."""
     direct_from: int
     kernel_from: int
     fan_in: int

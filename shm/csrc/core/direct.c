@@ -114,6 +114,12 @@ static bool is_verified(peer_memory *m, const memory_info *info, int rank)
     return set_has(&m->verified, rank);
 }
 
+bool direct_try_kernel(peer_memory *m, const control *c)
+{
+    int next = (c->rank + 1) % c->size;
+    return m->kernel_allows = is_verified(m, &c->statuses[next].memory, next);
+}
+
 bool direct_read(peer_memory *m, const control *c, int rank, payload_location location,
                  size_t offset, char *to, size_t bytes)
 {

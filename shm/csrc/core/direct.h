@@ -23,12 +23,16 @@ typedef struct {
     uint64_t cookie;
     bool has_published_arena;
     enum { ARENAS_UNTRIED, ARENAS_MAPPED, ARENAS_UNAVAILABLE } group_state; /* equal on all ranks */
-    rank_set verified; /* the peers whose process id is known to mean the same here */
+    bool kernel_allows; /* as far as this rank knows; if not, it offers no peer an address */
+    rank_set verified;  /* the peers whose process id is known to mean the same here */
     char *arenas[MAX_RANKS];
 } peer_memory;
 
 void direct_init(peer_memory *, const control *);
 void direct_destroy(peer_memory *, const control *);
+
+/* Sets `kernel_allows` by reading from the next rank. Every rank must have called `direct_init`. */
+bool direct_try_kernel(peer_memory *, const control *);
 
 /* This rank does so before it tells a peer any offset in its arena. */
 void direct_publish_arena(peer_memory *, const control *);

@@ -83,11 +83,12 @@ typedef struct {
 } rank_status;
 
 enum {
-    CONTINUES = 1,    /* this rank's byte string is not all that it has to send */
-    HAS_STAGED = 2,   /* it has put its first chunk in its mailbox or slot */
-    OFFERS_ARENA = 4, /* it has put the places of its arrays in its mailbox instead */
-    CANNOT_MAP = 8,   /* it has failed to map a peer's arena */
-    CALLS_DIFFER = 16 /* only in a summary: not all the signatures are equal */
+    CONTINUES = 1,      /* this rank's byte string is not all that it has to send */
+    HAS_STAGED = 2,     /* it has put its first chunk in its mailbox or slot */
+    OFFERS_ARENA = 4,   /* it has put its arrays' offsets in its arena there instead */
+    OFFERS_ADDRESS = 8, /* or their addresses, to be read through the kernel */
+    CANNOT_REACH = 16,  /* it has failed to map a peer's arena, or to read at its address */
+    CALLS_DIFFER = 32   /* only in a summary: not all the signatures are equal */
 };
 
 /* Opens a mailbox, whose first payload bytes share its cache line. The same type holds the summary

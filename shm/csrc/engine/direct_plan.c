@@ -2,28 +2,47 @@
 
 #include "kernels/copy.h"
 
-bool offer_arrays(const plan *p, control *c, peer_memory *m, size_t least_bytes)
+/* The kernel's one copy is slower than either of our two. It wins where one rank would have to
+ * stage a different piece for each peer, as in a scatter or an all_to_all. The exception is a pair
+ * that sends both ways, since that swaps its slots. */
+static bool kernel_wins(const plan *p, const control *c)
 {
-    size_t largest = 0, count = p->routed ? c->size : 1;
-    uint64_t offset;
+    bool swaps = c->size == 2 && p->sends[!c->rank].bytes && p->receives[!c->rank].bytes;
+    return p->routed && p->audience == EVERYONE && !p->reducing && !swaps;
+}
+
+static uint32_t choose_offer(const plan *p, const control *c, const peer_memory *m, const tuning *t)
+{
+    bool in_arena = m->group_state != ARENAS_UNAVAILABLE;
+    size_t largest = 0;
     for (int i = 0; i < 2 * c->size; i++) {
         piece each = i < c->size ? p->sends[i] : p->receives[i - c->size];
-        if (each.bytes && !arena_holds(each.data, each.bytes, &offset))
-            return false;
+        uint64_t offset;
+        in_arena = in_arena && (!each.bytes || arena_holds(each.data, each.bytes, &offset));
         largest = larger(largest, each.bytes);
     }
-    if (largest < least_bytes || count * sizeof offset > c->mailbox_bytes)
-        return false;
+    if (in_arena)
+        return largest >= t->direct_from ? OFFERS_ARENA : 0;
+    return largest >= t->kernel_from && m->kernel_allows && kernel_wins(p, c) ? OFFERS_ADDRESS : 0;
+}
 
-    direct_publish_arena(m, c);
-    uint64_t *offsets = (uint64_t *)mailbox_of(c, c->rank, c->round + 1);
-    for (size_t i = 0; i < count; i++) {
+uint32_t offer_arrays(const plan *p, control *c, peer_memory *m, const tuning *t)
+{
+    uint64_t *places = (uint64_t *)mailbox_of(c, c->rank, c->round + 1);
+    size_t count = p->routed ? c->size : 1;
+    uint32_t offer = count * sizeof *places <= c->mailbox_bytes ? choose_offer(p, c, m, t) : 0;
+    if (offer == OFFERS_ARENA)
+        direct_publish_arena(m, c);
+    for (size_t i = 0; offer && i < count; i++) {
         piece offered = p->sends[p->routed ? i : (size_t)c->rank];
         for (int from = 0; p->one_way && !offered.bytes && from < c->size; from++)
             offered = p->receives[from]; /* the root writes a part of it */
-        arena_holds(offered.data, offered.bytes, &offsets[i]);
+        if (offer == OFFERS_ARENA)
+            arena_holds(offered.data, offered.bytes, &places[i]);
+        else
+            places[i] = (uintptr_t)offered.data;
     }
-    return true;
+    return offer;
 }
 
 bool map_arenas(const control *c, peer_memory *m)
@@ -35,12 +54,14 @@ bool map_arenas(const control *c, peer_memory *m)
 }
 
 /* What a rank has offered to this one. The offers stay in the mailboxes until the call ends. */
+static uint64_t place_offered(const plan *p, const control *c, int rank)
+{
+    return ((const uint64_t *)mailbox_of(c, rank, p->offer_round))[p->routed ? c->rank : 0];
+}
+
 static char *array_of(const plan *p, const control *c, const peer_memory *m, int rank)
 {
-    if (rank == c->rank)
-        return p->sends[rank].data;
-    const uint64_t *offsets = (const uint64_t *)mailbox_of(c, rank, p->offer_round);
-    return m->arenas[rank] + offsets[p->routed ? c->rank : 0];
+    return rank == c->rank ? p->sends[rank].data : m->arenas[rank] + place_offered(p, c, rank);
 }
 
 typedef struct {
@@ -112,15 +133,30 @@ static bool broadcast_share(const plan *p, const control *c, const peer_memory *
     return more;
 }
 
-static bool read_pieces(const plan *p, const control *c, const peer_memory *m)
+static bool read_through_kernel(const plan *p, const control *c, peer_memory *m, int from,
+                                range part)
+{
+    payload_location location = {place_offered(p, c, from), THROUGH_KERNEL};
+    char *target = p->receives[from].data + part.start;
+    /* Once a rank has died, its process id may be another's. */
+    return direct_read(m, c, from, location, part.start, target, part.end - part.start) &&
+           !has_died(c, from);
+}
+
+static bool read_pieces(plan *p, const control *c, peer_memory *m)
 {
     bool more = false;
     for (int n = 0; n < c->size; n++) {
         int from = (c->rank + n) % c->size; /* so that the ranks do not all read one peer at once */
-        piece target = p->receives[from];
-        if (target.bytes)
-            copy_part(p, target.data, array_of(p, c, m, from),
-                      current_part(p, (range){0, target.bytes}, &more));
+        range part = current_part(p, (range){0, p->receives[from].bytes}, &more);
+        if (part.start == part.end)
+            continue;
+        if (p->offer == OFFERS_ARENA || from == c->rank) {
+            copy_part(p, p->receives[from].data, array_of(p, c, m, from), part);
+        } else if (!read_through_kernel(p, c, m, from, part)) {
+            p->flags = CANNOT_REACH;
+            return false;
+        }
     }
     return more;
 }
@@ -131,12 +167,14 @@ void step_on_arrays(plan *p, control *c, peer_memory *m)
         p->phase = ABANDONED;
         return;
     }
-    bool more = (p->reducing ? reduce_share : p->one_way ? broadcast_share : read_pieces)(p, c, m);
+    bool more = p->reducing  ? reduce_share(p, c, m)
+                : p->one_way ? broadcast_share(p, c, m)
+                             : read_pieces(p, c, m);
     p->chunk++;
     if (!direct_end(c)) {
         p->phase = ABANDONED;
     } else if (!more) {
         p->phase = CLOSING;
-        round_arrive(c);
+        plan_arrive(p, c);
     }
 }

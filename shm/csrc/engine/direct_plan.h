@@ -1,16 +1,17 @@
-/* Runs a plan straight on the ranks' arrays, when all of them lie in arenas; see core/direct.h.
+/* Runs a plan straight on the ranks' arrays, which are reached as core/direct.h describes.
  *
  * In the first round each rank offers the places of its arrays, in its mailbox. If all do, each
  * then moves its share of the bytes, and a closing round says that nobody touches the arrays any
- * more.
+ * more. Any plan can run on arrays in arenas. Other arrays can only be read, through the kernel; if
+ * that fails, the closing round says so, and the call is staged after all.
  */
 #pragma once
 
 #include "engine/plan.h"
 
-/* Fills the mailbox for the next round. False, with nothing done, unless every piece is in the
- * arena and the largest has `least_bytes`. */
-bool offer_arrays(const plan *, control *, peer_memory *, size_t least_bytes);
+/* Fills the mailbox for the next round, and returns OFFERS_ARENA or OFFERS_ADDRESS. Returns 0, with
+ * nothing done, if the pieces are better staged. */
+uint32_t offer_arrays(const plan *, control *, peer_memory *, const tuning *);
 
 /* Maps every peer's arena. */
 bool map_arenas(const control *, peer_memory *);

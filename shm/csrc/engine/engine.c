@@ -81,7 +81,7 @@ void end(engine *e)
     /* The peers must stop using this rank's arrays before any request gives them back. */
     control_leave(&e->control);
     request *head = FIRST(&e->collectives, request, queue);
-    if (head && head->plan.has_offered && state_of(head) == PENDING)
+    if (head && head->plan.offer == OFFERS_ARENA && state_of(head) == PENDING)
         direct_await_writers(&e->control);
     for (request *r; (r = FIRST(&e->collectives, request, queue));) {
         list_remove(&r->queue);

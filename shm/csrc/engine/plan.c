@@ -22,7 +22,7 @@ size_t plan_largest_sent(const plan *p, int rank, int size)
 
 /* ---- Agreement: the first round of a call carries a header that describes the call. ---- */
 
-static void arrive_with_header(plan *p, control *c)
+void plan_arrive(plan *p, control *c)
 {
     round_header *mine = header_of(c, c->rank, c->round + 1);
     mine->flags = p->flags;
@@ -228,32 +228,32 @@ static void stage_first_chunk(plan *p, control *c, const tuning *t, size_t sent,
 /* Arrives at the round that compares the calls, with a first chunk or with an offer of arrays. */
 static plan_status open_call(plan *p, control *c, peer_memory *m, const tuning *t, bool may_offer)
 {
-    size_t sent = plan_largest_sent(p, c->rank, c->size), received = 0;
-    for (int i = 0; i < c->size; i++)
+    size_t sent = plan_largest_sent(p, c->rank, c->size), received = 0, touched = 0;
+    for (int i = 0; i < c->size; i++) {
         received += p->receives[i].bytes;
-    p->streaming = received >= t->stream_from;
-    p->has_offered = may_offer && sent + received >= t->direct_from && !p->of_strings &&
-                     m->group_state != ARENAS_UNAVAILABLE && offer_arrays(p, c, m, t->direct_from);
-    if (p->has_offered)
-        p->streaming = larger(sent, received) >= t->stream_from;
-    else
+        touched += p->receives[i].bytes + p->sends[i].bytes;
+    }
+    p->streaming = touched >= t->stream_from;
+    p->chunk = 0;
+    p->offer = may_offer && touched >= t->direct_from ? offer_arrays(p, c, m, t) : 0;
+    if (!p->offer)
         stage_first_chunk(p, c, t, sent, received);
-    p->flags = (p->has_offered ? OFFERS_ARENA : HAS_STAGED) | (p->continues ? CONTINUES : 0);
+    p->flags = (p->offer ? p->offer : HAS_STAGED) | (p->continues ? CONTINUES : 0);
     p->phase = AGREEING;
-    arrive_with_header(p, c);
+    plan_arrive(p, c);
     p->offer_round = c->round;
     return PLAN_CONTINUES;
 }
 
-/* Some rank has offered its arrays. Unless all have and all can map them, the call starts again. */
+/* Some rank has offered its arrays. Unless all have, in the same way, the call starts again. */
 static plan_status answer_offers(plan *p, control *c, peer_memory *m, const tuning *t)
 {
-    if (p->flags & HAS_STAGED || m->group_state == ARENAS_UNAVAILABLE)
+    if (p->flags != p->offer)
         return open_call(p, c, m, t, false);
-    if (m->group_state == ARENAS_UNTRIED) {
-        p->flags = map_arenas(c, m) ? 0 : CANNOT_MAP;
+    if (p->offer == OFFERS_ARENA && m->group_state == ARENAS_UNTRIED) {
+        p->flags = map_arenas(c, m) ? 0 : CANNOT_REACH;
         p->phase = MAPPING;
-        arrive_with_header(p, c);
+        plan_arrive(p, c);
     } else {
         p->phase = ON_ARRAYS;
     }
@@ -268,7 +268,7 @@ plan_status plan_step(plan *p, control *c, peer_memory *m, const tuning *t)
             break;
         /* With uneven pieces no rank knows the largest, so finding it takes a round of its own. */
         p->phase = CHOOSING;
-        arrive_with_header(p, c);
+        plan_arrive(p, c);
         return PLAN_CONTINUES;
     case CHOOSING:
         if (!headers_agree(p, c))
@@ -280,7 +280,7 @@ plan_status plan_step(plan *p, control *c, peer_memory *m, const tuning *t)
         p->phase = MOVING;
         if (!headers_agree(p, c))
             return PLAN_MISMATCHED;
-        if (p->flags & OFFERS_ARENA)
+        if (p->flags & (OFFERS_ARENA | OFFERS_ADDRESS))
             return answer_offers(p, c, m, t);
         if (p->largest > c->mailbox_bytes) /* the caller may want to prepare for a long copy */
             return PLAN_CONTINUES;
@@ -291,23 +291,31 @@ plan_status plan_step(plan *p, control *c, peer_memory *m, const tuning *t)
                              : step_whole(p, c);
     case MAPPING:
         headers_agree(p, c);
-        m->group_state = p->flags & CANNOT_MAP ? ARENAS_UNAVAILABLE : ARENAS_MAPPED;
-        return answer_offers(p, c, m, t);
+        m->group_state = p->flags & CANNOT_REACH ? ARENAS_UNAVAILABLE : ARENAS_MAPPED;
+        if (m->group_state == ARENAS_UNAVAILABLE)
+            return open_call(p, c, m, t, false);
+        p->phase = ON_ARRAYS;
+        return PLAN_CONTINUES;
     case ON_ARRAYS:
         step_on_arrays(p, c, m);
         return PLAN_CONTINUES;
     case CLOSING:
-        return PLAN_FINISHED;
+        headers_agree(p, c);
+        if (!(p->flags & CANNOT_REACH))
+            return PLAN_FINISHED;
+        m->kernel_allows = false; /* no input has been changed, so the call can start again */
+        return open_call(p, c, m, t, false);
     case ABANDONED:
         return PLAN_CONTINUES;
     }
-    return open_call(p, c, m, t, c->size > 1);
+    return open_call(p, c, m, t, c->size > 1 && !p->of_strings);
 }
 
 transport plan_transport(const plan *p)
 {
     return p->phase == CHOOSING                           ? BY_EXTERNAL
-           : p->has_offered                               ? BY_ARENA
+           : p->offer == OFFERS_ARENA                     ? BY_ARENA
+           : p->offer == OFFERS_ADDRESS                   ? BY_KERNEL
            : p->largest <= p->mailbox_share && !p->sliced ? BY_MAILBOX
                                                           : BY_SEGMENT;
 }

@@ -47,10 +47,11 @@ typedef struct {
         /* The rest are those of direct_plan.h. */
         MAPPING,   /* in a round that finds out whether every rank can map the others' arenas */
         ON_ARRAYS, /* between rounds */
-        CLOSING,
+        CLOSING,   /* in the round after which nobody touches the arrays */
         ABANDONED, /* a rank has left, so its arrays cannot be trusted, and the call cannot end */
     } phase;
-    bool sliced, streaming, has_offered;
+    bool sliced, streaming;
+    uint32_t offer;              /* OFFERS_ARENA, OFFERS_ADDRESS or 0 */
     uint32_t flags, offer_round; /* the flags of this rank's header, and then of all the ranks' */
     size_t largest; /* the largest piece: this rank's at first, and anybody's once they agree */
     size_t mailbox_share, slot_share;
@@ -67,8 +68,8 @@ typedef struct {
     size_t external_below; /* smaller pieces are left to the caller, once the ranks agree */
     size_t slice_from;     /* from this size, each rank reduces one slice */
     size_t direct_from;    /* from this size, pieces in an arena are not staged */
-    size_t stream_from;    /* from this size, outputs are written past the cache */
-    size_t kernel_from;    /* from this size, messages may be read through the kernel */
+    size_t stream_from;    /* a call that reads and writes this much writes past the cache */
+    size_t kernel_from;    /* from this size, other pieces may be read through the kernel */
 } tuning;
 
 typedef enum {
@@ -80,6 +81,9 @@ typedef enum {
 } plan_status;
 
 size_t plan_largest_sent(const plan *, int rank, int size);
+
+/* Arrives at the next round with a header that describes the call, and has the plan's `flags`. */
+void plan_arrive(plan *, control *);
 
 /* Does the work up to the next round's arrival at most. The current round must be complete. */
 plan_status plan_step(plan *, control *, peer_memory *, const tuning *);

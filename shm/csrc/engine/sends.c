@@ -32,7 +32,8 @@ static bool locate_payload(engine *e, message *m, payload_location *location)
     if (arena_holds(m->data, m->header.bytes, &location->address)) {
         direct_publish_arena(&e->peers, &e->control);
         location->method = THROUGH_ARENA;
-    } else if (m->header.bytes >= e->tuning.kernel_from && m->is_asynchronous && is_receiving) {
+    } else if (e->peers.kernel_allows && m->header.bytes >= e->tuning.kernel_from &&
+               m->is_asynchronous && is_receiving) {
         *location = (payload_location){(uintptr_t)m->data, THROUGH_KERNEL};
     } else {
         return false;

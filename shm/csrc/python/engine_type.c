@@ -286,6 +286,13 @@ static PyObject *engine_method_unexpected(Engine *self, PyObject *source)
     return list;
 }
 
+static PyObject *engine_method_try_kernel(Engine *self, PyObject *Py_UNUSED(none))
+{
+    engine *core = &self->core;
+    return PyBool_FromLong(self->memory.obj && core->control.size &&
+                           direct_try_kernel(&core->peers, &core->control));
+}
+
 static PyObject *engine_method_carried(Engine *self, PyObject *Py_UNUSED(none))
 {
 #define ROW(transport) self->core.carried[transport].calls, self->core.carried[transport].bytes
@@ -313,6 +320,7 @@ static PyMethodDef methods[] = {
     QUERY(collectives, METH_NOARGS)
     QUERY(messages, METH_NOARGS)
     QUERY(unexpected, METH_O)
+    QUERY(try_kernel, METH_NOARGS)
     QUERY(carried, METH_NOARGS)
     {0},
     /* clang-format on */
