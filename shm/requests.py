@@ -1,6 +1,5 @@
 """What an engine's hooks may know about a request. Ranks here are group ranks."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from shm import _core
@@ -9,7 +8,6 @@ ANY_TAG = -(2**63)
 """The `tag` of a receive that takes any, until it has been matched."""
 
 
-@dataclass(slots=True)
 class _Details:
     operation: str
     hooks: Any
@@ -25,8 +23,10 @@ class _Details:
     finished_ns: int
     """These two are on the monotonic clock, and kept only by a traced engine."""
 
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)
 
-@dataclass(slots=True)
+
 class Collective(_Details):
     number: int
     """Counts the group's collectives from 1, once this one has begun."""
@@ -52,7 +52,6 @@ class Collective(_Details):
     """In a traced engine, entry i is the time waited in rounds at which rank i arrived last."""
 
 
-@dataclass(slots=True)
 class Message(_Details):
     """For a receive that has been matched, the fields describe what was sent."""
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import tempfile
 
 from zmqdist.launcher.output import STREAMS, Route, Routes
 
@@ -102,6 +101,8 @@ class Settings:
         parent = os.path.expanduser(self._options.log_dir.strip())
         if not (parent or self._teed or self._redirected):
             return None
+        import tempfile
+
         try:
             if parent:
                 os.makedirs(parent, exist_ok=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -48,6 +47,8 @@ class Failure(NamedTuple):
     def error(self) -> ProcessFailedError:
         error = ProcessFailedError(f"rank {self.rank} {self.describe()}", self.rank, self.exitcode)
         if self.exception:
+            import pickle
+
             from zmqdist.rpc.core.exceptions import rebuild
 
             error.__cause__ = rebuild(pickle.loads(self.exception))

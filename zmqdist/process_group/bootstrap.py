@@ -9,7 +9,6 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -45,20 +44,19 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-@dataclass
-class JobContext:
+class JobContext(msgspec.Struct):
     """What a group and the subgroups made from it have in common."""
 
     store: Store
     token: str = ""
     """Unique to the job. It is empty until the first group has formed."""
-    processes: dict[int, Process] = field(default_factory=dict)
+    processes: dict[int, Process] = {}
     oversubscribed: bool = False
     same_program: bool = True
     warned: bool = False
     stalls: StallWatch | None = None
     """It uses the first group's segment. A job on several hosts has none."""
-    detectors: weakref.WeakSet[FailureDetector] = field(default_factory=weakref.WeakSet)
+    detectors: weakref.WeakSet[FailureDetector] = msgspec.field(default_factory=weakref.WeakSet)
 
 
 class _HostInfo(msgspec.Struct):

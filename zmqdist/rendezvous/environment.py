@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import struct
 from typing import NamedTuple
 
@@ -55,6 +54,8 @@ def _process_manager() -> int:
 
     That is usually the parent, but not if a wrapper script has started Python.
     """
+    import socket
+
     with contextlib.suppress(OSError), socket.fromfd(_number("PMI_FD") or -1, 0, 0) as connection:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         return int(struct.unpack("iii", credentials)[0])

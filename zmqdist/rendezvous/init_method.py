@@ -8,7 +8,6 @@ import time
 import zlib
 from datetime import timedelta
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, unquote
 
 from shm import MAX_RANKS
 from zmqdist.base.units import to_whole, variable
@@ -17,9 +16,7 @@ from zmqdist.host import folder
 from zmqdist.rendezvous.environment import find_launcher
 from zmqdist.store.base import Store
 from zmqdist.store.client import ZmqStore
-from zmqdist.store.file import FileStore
 from zmqdist.store.foreign import adapt
-from zmqdist.store.hash import HashStore
 from zmqdist.store.prefix import PrefixStore
 from zmqdist.store.server import LINGER_SECONDS, State, running_at
 from zmqdist.wire import endpoint as endpoints
@@ -65,9 +62,15 @@ def resolve_init_method(
     if store is not None:
         return RendezvousParams(adapt(store), rank, size)
     if scheme == "file":
+        from urllib.parse import unquote
+
+        from zmqdist.store.file import FileStore
+
         path = re.sub(r"(?i)^localhost/", "/", unquote(address)) + file_suffix
         return RendezvousParams(FileStore._with_timeout(path, seconds), rank, size)
     if scheme == "env" and size == 1:  # the variables may be those of a job that started this one
+        from zmqdist.store.hash import HashStore
+
         return RendezvousParams(HashStore(), rank, size)
     if scheme == "env" and (launchers := variable("ZMQDIST_STORE")):
         job = variable("MASTER_PORT") or ""
@@ -125,6 +128,10 @@ def _split(url: str) -> tuple[str, str, dict[str, str]]:
         or not (address or scheme == "env")
     ):
         raise ValueError(f"init_method must be {_FORMS}, not {url!r}")
+    if not query:
+        return scheme, address, {}
+    from urllib.parse import parse_qsl
+
     options = {name.strip(): value for name, value in parse_qsl(query, keep_blank_values=True)}
     if unknown := options.keys() - {"rank", "world_size", "use_libuv"}:
         raise ValueError(f"{url!r} may set rank and world_size, but not {min(unknown)!r}")

@@ -1,7 +1,6 @@
 """The store that a launcher hosts. It lists the ranks' processes from the start."""
 
 import contextlib
-import subprocess
 import sys
 from collections.abc import Iterator
 
@@ -28,6 +27,8 @@ def hosting(endpoint: str, pids: list[int]) -> Iterator[None]:
         with _serve(endpoint, pids):
             yield
         return
+    import subprocess
+
     code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.serve_until_closed()"
     command = [sys.executable, "-c", code, endpoint, *map(str, pids)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):

@@ -4,7 +4,8 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+import msgspec
 
 from zmqdist.errors import DistStoreError
 from zmqdist.store.protocol import Request
@@ -13,8 +14,7 @@ from zmqdist.wire.channels import Message, Origin
 _MOST_PER_CONNECTION = 256
 
 
-@dataclass(eq=False)
-class PendingRequest:
+class PendingRequest(msgspec.Struct, eq=False):
     message: Message
     origin: Origin
     request: Request
@@ -28,9 +28,8 @@ class PendingRequest:
 class PendingRequests:
     def __init__(self) -> None:
         self._by_key: dict[str, dict[PendingRequest, None]] = {}
-        self._by_deadline: list[
-            PendingRequest
-        ] = []  # a heap, cleared of answered ones now and then
+        self._by_deadline: list[PendingRequest] = []
+        """A heap, which is cleared of answered requests now and then."""
         self._per_connection: Counter[bytes] = Counter()
         self._compact_at = 64
 

@@ -1,12 +1,9 @@
 """Endpoints: reading them, making them, and guarding an ipc path while a server uses it."""
 
 import contextlib
-import ipaddress
 import os
-import socket
 import stat
 import time
-from urllib.parse import urlsplit
 
 from shm.claim import claim, remove
 from zmqdist.errors import DistNetworkError
@@ -42,6 +39,9 @@ def tcp(host: str, port: int) -> str:
 
 
 def _resolve(host: str) -> str:
+    import ipaddress
+    import socket
+
     with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(host))
     try:
@@ -63,6 +63,8 @@ def parse(endpoint: str) -> str:
             raise ValueError(f"the socket path {path} is longer than {_LONGEST_PATH} bytes{advice}")
         return f"ipc://{path}"
     if scheme.lower() == "tcp":
+        from urllib.parse import urlsplit
+
         with contextlib.suppress(ValueError):
             parts = urlsplit(f"//{rest}")
             if parts.hostname and parts.port is not None:
@@ -140,6 +142,8 @@ class PathGuard:
             return
         if not stat.S_ISSOCK(os.lstat(self._path).st_mode):
             raise DistNetworkError(f"cannot listen on {self._path}: it exists and is not a socket")
+        import socket
+
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             if probe.connect_ex(self._path) == 0:
