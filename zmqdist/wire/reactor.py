@@ -21,6 +21,7 @@ import zmq
 from zmqdist.host.threads import is_held
 from zmqdist.wire.channels import UNLIMITED, Dealer, Delivery, Message, Router
 from zmqdist.wire.sockets import Frames
+from zmqdist.wire.waiter import Waiter
 
 _BACKLOG = 1000  # requests in flight on a connection, beyond which a sender is refused
 _BATCH = 256
@@ -55,6 +56,7 @@ class Reactor:
         self._closed = False
         self._wakeup = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
         self._poller = select.epoll()
+        self._waiter = Waiter(self._poller.poll)
         self._poller.register(self._wakeup, select.EPOLLIN)
         self._poller.register(self._router.fd, select.EPOLLIN)
 
@@ -79,7 +81,7 @@ class Reactor:
             self._unread.add(self._inbound)
         # After a wait, the first message is served before we look for a second.
         most = _BATCH if self._unread else 1
-        for fd, _ in self._poller.poll(0 if self._unread else seconds):
+        for fd, _ in self._waiter.wait(0 if self._unread else seconds):
             if shared := self._by_fd.get(fd):
                 self._unread.add(shared)
             else:

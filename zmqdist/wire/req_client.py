@@ -36,7 +36,6 @@ class _ReqSocket:
         require_descriptors()
         context = shared_context()
         self.socket = new_socket(zmq.REQ, endpoint, context)
-        self.socket.req_relaxed = self.socket.req_correlate = True
         events = zmq.EVENT_DISCONNECTED
         if await_server:
             self.socket.reconnect_ivl, self.socket.reconnect_ivl_max = 5, 100

@@ -10,6 +10,7 @@ from typing import Any
 import zmq
 
 from zmqdist.host.descriptors import require_descriptors
+from zmqdist.wire.waiter import Waiter
 
 Frames = Sequence[Any]
 """Anything with the buffer protocol. Frames are copied, so the caller may reuse them at once."""
@@ -26,7 +27,7 @@ _send, _receive, _option = zmq.backend.Socket.send, zmq.backend.Socket.recv, zmq
 
 class Socket(zmq.Socket[bytes]):
     pid: int = 0
-    poller: Any = None
+    waiter: Any = None
 
     def __del__(self) -> None:
         if self.pid == os.getpid():  # a forked child can neither use nor close it
@@ -56,8 +57,9 @@ def shared_context() -> Context:
 
 def new_socket(kind: int, endpoint: str, context: Context) -> Socket:
     socket = context.socket(kind)
-    socket.poller = select.poll()
-    socket.poller.register(socket.fd, select.POLLIN)
+    poller = select.poll()
+    poller.register(int(socket.fd), select.POLLIN)
+    socket.waiter = Waiter(lambda seconds: poller.poll(seconds * 1000))
     socket.pid = os.getpid()
     socket.linger = 0
     socket.ipv6 = endpoint.startswith("tcp://[")
@@ -82,11 +84,11 @@ def receive_frames(socket: Socket, seconds: float = 0) -> list[memoryview] | Non
     deadline = time.monotonic() + seconds
     while True:
         # The descriptor signals a message only after the socket has been seen to be empty.
-        if seconds > 0 and not has_input(socket) and not socket.poller.poll(seconds * 1000):
+        if seconds > 0 and not has_input(socket) and not socket.waiter.wait(seconds):
             return None
         try:
             frame: Any = _receive(socket, DONT_WAIT, False)
-        except zmq.Again:  # the signal was for something else, or a REQ socket dropped the message
+        except zmq.Again:  # the signal was for something else
             if (seconds := deadline - time.monotonic()) <= 0:
                 return None
         else:
