@@ -57,16 +57,33 @@ def shared_ratios(medians):
 
 
 RATIOS = {"everyday": everyday_ratios, "shared": shared_ratios, "fresh": shared_ratios}
+BASELINES = {"decoding": "no communication", "ddp": "silent hook"}
+
+
+def table_of(lines):
+    lines = [lines[0], ["---"] + ["--:"] * (len(lines[0]) - 1), *lines[1:]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def overheads(row, baseline):
+    """For one workload: a line for each way to run it."""
+    medians = row["medians"]
+    lines = [[row["row"], "time", f"over {baseline}"]]
+    for name, value in medians.items():
+        over = "" if name == baseline else f"{value / medians[baseline] - 1:+.0%}"
+        lines.append([name, figure(value), over])
+    return table_of(lines)
 
 
 def markdown(rows):
     names = list(dict.fromkeys(["zmqdist"] + [name for row in rows for name in row["medians"]]))
     table = rows[0]["table"]
+    if table in BASELINES:
+        return overheads(rows[0], BASELINES[table])
     by_row = [RATIOS.get(table, ratios)(row["medians"]) for row in rows]
     by_row = [{}] * len(rows) if table == "lines" else by_row
     peers = list(dict.fromkeys(peer for each in by_row for peer in each))
     lines = [["", *names, *peers]]
-    lines.append(["---"] + ["--:"] * (len(names) + len(peers)))
     for row, each in zip(rows, by_row, strict=True):
         medians = row["medians"]
         lines.append(
@@ -79,7 +96,7 @@ def markdown(rows):
         lines.append(
             ["**geometric mean**", *[""] * len(names), *(f"**{times(m)}**" for m in means)]
         )
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return table_of(lines)
 
 
 def times(ratio):

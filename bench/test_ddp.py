@@ -1,9 +1,12 @@
 """A DistributedDataParallel step on torch's gloo, on zmqdist, and with no communication."""
 
-import statistics
 import time
+from functools import partial
 
 import zmqdist
+from bench.timing import in_turns, replay
+
+ROUNDS = 41
 
 
 def step_times():
@@ -16,20 +19,27 @@ def step_times():
         done.set_result(bucket.buffer())
         return done
 
+    def only_wait(state, bucket):
+        if bucket.is_last():
+            zmqdist.barrier()
+        return communicate_nothing(state, bucket)
+
+    hooks = {"barrier only": only_wait, "silent hook": communicate_nothing}
     torch.set_num_threads(1)
     dist.init_process_group("zmqdist")
     steps, inputs = {}, torch.randn(32, 1024, generator=torch.manual_seed(dist.get_rank()))
     for name, group in (
         ("zmqdist", dist.group.WORLD),
         ("gloo", dist.new_group(backend="gloo")),
+        ("barrier only", dist.group.WORLD),
         ("silent hook", dist.group.WORLD),
         ("alone", None),
     ):
         torch.manual_seed(0)
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4)))
         model = DistributedDataParallel(model, process_group=group) if group else model
-        if name == "silent hook":
-            model.register_comm_hook(None, communicate_nothing)
+        if name in hooks:
+            model.register_comm_hook(None, hooks[name])
         steps[name] = model, torch.optim.SGD(model.parameters(), lr=0.01)
 
     def seconds(model, optimizer, repeats=5):
@@ -41,14 +51,13 @@ def step_times():
             optimizer.step()
         return (time.perf_counter() - start) / repeats
 
-    turns = [{name: seconds(*each) for name, each in steps.items()} for _ in range(42)][1:]
+    samples = in_turns({name: partial(seconds, *each) for name, each in steps.items()}, ROUNDS)
     torch.testing.assert_close(*(list(steps[name][0].parameters()) for name in ("zmqdist", "gloo")))
     dist.destroy_process_group()
-    return {name: statistics.median(turn[name] for turn in turns) for name in steps}
+    return samples
 
 
 def test_ddp_step(race, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    times = zmqdist.launch(step_times, 2)[0]  # they take turns inside one job
-    measures = {name: lambda seconds=seconds: seconds for name, seconds in times.items()}
-    race("ddp", "4 x Linear(1024, 1024), batch 32, 2 ranks", measures, rounds=1)
+    samples = zmqdist.launch(step_times, 2)[0]
+    race("ddp", "4 x Linear(1024, 1024), batch 32, 2 ranks", replay(samples), rounds=ROUNDS)

@@ -3,12 +3,15 @@
 Each of two ranks has half of every layer's heads and hidden units, so a layer has two all_reduces.
 """
 
-import statistics
 import time
+from functools import partial
 
 import zmqdist
+from bench.timing import in_turns, replay
+from bench.worker import register_null_backend
 
 LAYERS, WIDTH, HEADS, TOKENS = 6, 512, 8, 16
+ROUNDS = 61
 
 
 def token_times():
@@ -20,6 +23,8 @@ def token_times():
     torch.set_grad_enabled(False)
     dist.init_process_group("zmqdist")
     rank, size, gloo = dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo")
+    register_null_backend(torch)
+    null = dist.new_group(backend="null")
 
     torch.manual_seed(0)
     shapes = [(WIDTH, WIDTH)] * 4 + [(4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)]
@@ -51,10 +56,13 @@ def token_times():
     ways = {
         "zmqdist": dist.all_reduce,
         "gloo": lambda tensor: dist.all_reduce(tensor, group=gloo),
+        "zmqdist.all_reduce": zmqdist.all_reduce,
+        "barrier only": lambda tensor: zmqdist.barrier(),
+        "null backend": lambda tensor: dist.all_reduce(tensor, group=null),
         "no communication": lambda tensor: None,
     }
     expected = decode(whole, ways["no communication"])
-    for name in ("zmqdist", "gloo"):
+    for name in ("zmqdist", "gloo", "zmqdist.all_reduce"):
         torch.testing.assert_close(decode(shard, ways[name]), expected, atol=0.15, rtol=0.05)
 
     def seconds(all_reduce):
@@ -64,13 +72,13 @@ def token_times():
         dist.barrier()
         return (time.perf_counter() - start) / TOKENS
 
-    turns = [{name: seconds(way) for name, way in ways.items()} for _ in range(31)]
+    samples = in_turns({name: partial(seconds, way) for name, way in ways.items()}, ROUNDS)
     dist.destroy_process_group()
-    return {name: statistics.median(turn[name] for turn in turns) for name in ways}
+    return samples
 
 
 def test_decoding(race, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    times = zmqdist.launch(token_times, 2)[0]  # they take turns inside one job
-    measures = {name: lambda seconds=seconds: seconds for name, seconds in times.items()}
-    race("decoding", f"a token: {LAYERS} layers of width {WIDTH}, 2 ranks", measures, rounds=1)
+    samples = zmqdist.launch(token_times, 2)[0]
+    row = f"a token: {LAYERS} layers of width {WIDTH}, 2 ranks"
+    race("decoding", row, replay(samples), rounds=ROUNDS)

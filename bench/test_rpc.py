@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 import zmqdist as dist
-from bench.timing import per_call
+from bench.timing import per_call, replay
 from zmqdist.base.units import KIB, MIB, format_bytes
 from zmqdist.transports.tuning import LOAN_FROM
 
@@ -91,7 +91,7 @@ def bare_round_trip(endpoint):
         socket.send(b"stop")
 
 
-def in_turns(folder):
+def all_samples(folder):
     import torch.distributed.autograd
 
     rank, libraries = dist.get_rank(), {"zmqdist": dist, "torch": torch.distributed}
@@ -115,13 +115,12 @@ def samples(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
             patch.setenv(name, "lo")
-        return dist.launch(in_turns, 2, (tmp_path_factory.mktemp("rpc"),))[0]
+        return dist.launch(all_samples, 2, (tmp_path_factory.mktemp("rpc"),))[0]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_beside_torch(race, samples, case):
-    measures = {name: seconds.pop for name, seconds in samples[case].items()}
-    race("rpc", case, measures, rounds=ROUNDS)
+    race("rpc", case, replay(samples[case]), rounds=ROUNDS)
 
 
 @pytest.mark.parametrize("size", [16 * KIB, 64 * KIB, 256 * KIB, MIB])
