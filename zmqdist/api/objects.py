@@ -8,7 +8,7 @@ from zmqdist.api.groups import Group, find_for
 from zmqdist.api.values import find_root
 from zmqdist.errors import DistBackendError, MismatchError
 from zmqdist.process_group import checks, object_messages
-from zmqdist.process_group.object_exchange import NOTHING, all_gather, all_to_all, broadcast
+from zmqdist.process_group.object_exchange import all_gather, broadcast, gather, scatter
 from zmqdist.serialization.pickling import pack
 
 
@@ -96,8 +96,7 @@ def gather_object(
     root, mine = find_root(member, "dst", dst, group_dst)
     if mine:
         _check_list(object_gather_list, "object_gather_list", member.size)
-    outgoing = [obj if rank == root else NOTHING for rank in range(member.size)]
-    received = all_to_all(member, f"gather_object(dst={member.global_ranks[root]})", outgoing)
+    received = gather(member, "gather_object", obj, root)
     if mine and object_gather_list:
         object_gather_list[: member.size] = received
 
@@ -127,13 +126,12 @@ def scatter_object_list(
         return
     _check_list(scatter_object_output_list, "scatter_object_output_list", 1)
     root, mine = find_root(member, "src", src, group_src)
-    outgoing = (scatter_object_input_list or []) if mine else [NOTHING] * member.size
-    if len(outgoing) != member.size:
+    outgoing = (scatter_object_input_list or []) if mine else []
+    if mine and len(outgoing) != member.size:
         raise ValueError(
             f"scatter_object_input_list has {len(outgoing)} entries for {member.size} ranks"
         )
-    operation = f"scatter_object_list(src={member.global_ranks[root]})"
-    scatter_object_output_list[0] = all_to_all(member, operation, outgoing)[root]
+    scatter_object_output_list[0] = scatter(member, "scatter_object_list", outgoing, root)
 
 
 def send_object_list(

@@ -17,7 +17,7 @@ from zmqdist.api.groups import Group, default, find_for
 from zmqdist.base.arrays import is_tensor
 from zmqdist.process_group import checks, object_messages
 from zmqdist.process_group.member import Member
-from zmqdist.process_group.object_exchange import NOTHING, all_gather, all_to_all, broadcast
+from zmqdist.process_group.object_exchange import all_gather, broadcast, gather, scatter
 from zmqdist.serialization.pickling import pack
 from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
 
@@ -127,8 +127,7 @@ def gather_values(obj: Any, dst: int = 0, group: Group = None) -> list[Any] | No
     if not (member := find_for("gather_values", group)):
         return None
     root, is_root = find_root(member, "dst", dst, None)
-    outgoing = [obj if rank == root else NOTHING for rank in range(member.size)]
-    received = all_to_all(member, f"gather_values(dst={member.global_ranks[root]})", outgoing)
+    received = gather(member, "gather_values", obj, root)
     return received if is_root else None
 
 
@@ -155,14 +154,14 @@ def scatter_values(objs: Iterable[Any] | None, src: int = 0, group: Group = None
     if not (member := find_for("scatter_values", group)):
         return None
     root, is_root = find_root(member, "src", src, None)
-    outgoing = [NOTHING] * member.size
+    outgoing = []
     if is_root:
         if not isinstance(objs, Iterable):
             raise TypeError(f"scatter_values: rank {src} must pass a list, not {objs!r}")
         outgoing = list(objs)
         if len(outgoing) != member.size:
             raise ValueError(f"scatter_values: {len(outgoing)} objects for {member.size} ranks")
-    return all_to_all(member, f"scatter_values(src={member.global_ranks[root]})", outgoing)[root]
+    return scatter(member, "scatter_values", outgoing, root)
 
 
 def send_value(obj: Any, dst: int, group: Group = None, tag: int = 0) -> None:

@@ -56,9 +56,9 @@ def main() -> None:
         report(event, now, code, _traceback(error), _blamed(error), pickled)
 
     # conda's builds of Python lack `os.memfd_create`. The flag is MFD_CLOEXEC.
-    stacks = ctypes.CDLL(None).memfd_create(b"zmqdist-stacks", 1)
-    faulthandler.register(signal.SIGURG, stacks, all_threads=False)
-    report("stacks", stacks)
+    if (stacks := ctypes.CDLL(None).memfd_create(b"zmqdist-stacks", 1)) >= 0:
+        faulthandler.register(signal.SIGURG, stacks, all_threads=False)
+        report("stacks", stacks)
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _breakpoint
     sys.modules["__main__"] = types.ModuleType("__main__")

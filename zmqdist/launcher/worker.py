@@ -25,7 +25,7 @@ def serve(fd: int, report: Report, report_error: Report) -> None:
         while os.getpid() == pid and (received := tasks.receive(channel)):
             mode, fds = received
             if mode in (Mode.LAUNCH, Mode.SPAWN):
-                report("result", _run(mode, tasks.unpack(fds), report))
+                report("result", _run(mode, tasks.unpack(fds)))
                 return
             from zmqdist.launcher import recovery
 
@@ -34,7 +34,10 @@ def serve(fd: int, report: Report, report_error: Report) -> None:
                 if mode is Mode.STAY:
                     recovery.remember_groups()
                 with _interruptible(mode is Mode.STAY):
-                    result = _run(mode, tasks.unpack(fds), report)
+                    task = tasks.unpack(fds)
+                    if mode is Mode.STAY:
+                        report("started")
+                    result = _run(mode, task)
             except BaseException as error:
                 if os.getpid() != pid:  # in a child that the task has forked
                     raise
@@ -55,11 +58,9 @@ def pickle_exception(error: BaseException) -> bytes | None:
     return None
 
 
-def _run(mode: Mode, task: tasks.Task, report: Report) -> bytes:
+def _run(mode: Mode, task: tasks.Task) -> bytes:
     """Returns the pickled result."""
     function, args, kwargs, with_result = task
-    if mode is Mode.STAY:
-        report("started")
     if mode is Mode.SPAWN:  # the function must be able to set variables before numpy is loaded
         result = function(int(os.environ["RANK"]), *args, **kwargs)
         return pickle.dumps((pickle.dumps(result if with_result else None), []))

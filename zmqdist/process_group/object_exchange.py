@@ -63,7 +63,19 @@ def all_gather(member: Member, operation: str, value: Any) -> Sequence[Any]:
     return [_unpack(each) for each in received or _publish(member, operation, value, True)]
 
 
-def all_to_all(member: Member, operation: str, values: Sequence[Any]) -> list[Any]:
+def gather(member: Member, name: str, value: Any, root: int) -> list[Any]:
+    """On the root, every rank's value. `name` is the public function's."""
+    values = [value if rank == root else NOTHING for rank in range(member.size)]
+    return _all_to_all(member, f"{name}(dst={member.global_ranks[root]})", values)
+
+
+def scatter(member: Member, name: str, values: Sequence[Any], root: int) -> Any:
+    """This rank's entry in the root's `values`. Those of the other ranks are ignored."""
+    values = values if root == member.rank else [NOTHING] * member.size
+    return _all_to_all(member, f"{name}(src={member.global_ranks[root]})", values)[root]
+
+
+def _all_to_all(member: Member, operation: str, values: Sequence[Any]) -> list[Any]:
     """Send `values[i]` to rank i; return what each rank sent to this one."""
     parts: list[list[Array]] = []
     error = None
