@@ -347,12 +347,14 @@ static long run_job(int size, bool oversubscribed, long calls)
         e->control = control_at(memory, i, size, MAILBOX, SLOT, first_round);
         e->control.fan_in = size == MOST_RANKS ? 2 : 0;
         rings_init(&e->rings, memory, fd, rings_offset, i, size, EAGER_RING, BULK_RING);
-        e->tuning = (tuning){0, 2 * SLOT, 2 * MAILBOX, 3 * SLOT, SIZE_MAX};
+        e->tuning = (tuning){0, 2 * SLOT, 2 * MAILBOX, 3 * SLOT, SLOT};
         e->eager_limit = EAGER_RING / 4;
         e->oversubscribed = oversubscribed;
         *doorbell_of(&e->control, i) = first_doorbell;
         engine_init(e);
     }
+    for (int i = 0; i < size; i++)
+        direct_try_kernel(&ranks[i].engine.peers, &ranks[i].engine.control);
     pthread_t threads[MOST_RANKS];
     for (int i = 0; i < size; i++)
         CHECK(pthread_create(&threads[i], NULL, run_rank, &ranks[i]) == 0);
@@ -364,6 +366,7 @@ static long run_job(int size, bool oversubscribed, long calls)
         engine *e = &ranks[i].engine;
         CHECK(e->control.round < first_round && !e->background);
         CHECK(size == 1 || e->carried[BY_ARENA].calls > 0);
+        CHECK(size < 3 || !e->peers.kernel_allows || e->carried[BY_KERNEL].calls > 0);
         wake_ups += (uint32_t)(*doorbell_of(&e->control, i) - first_doorbell) / 2;
         engine_destroy(e);
     }
