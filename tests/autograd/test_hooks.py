@@ -80,6 +80,16 @@ def threads_can_use_a_leaf_that_has_been_sent():
         assert list(pool.map(repeat, [Doubled.apply, torch.neg])) == [[2, 2], [-1, -1]]
 
 
+def a_view_made_without_grad_passes_no_gradient_on():
+    leaf = torch.ones(2, requires_grad=True)
+    with torch.no_grad():
+        view = leaf[:]
+    (expected,) = torch.autograd.grad((view * leaf).sum(), leaf)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [rpc.rpc_sync(1, torch.mul, (view, leaf)).sum()])
+        assert autograd.get_gradients(context_id)[leaf].equal(expected)
+
+
 def sparse_tensors_carry_gradients():
     leaf = torch.eye(3).to_sparse().requires_grad_()
     with autograd.context() as context_id:
@@ -185,6 +195,7 @@ def test_hooks_and_ddp_see_the_gradients_of_one_process(tmp_path):
         hooks_run_once_on_the_whole_gradient,
         contexts_that_share_a_leaf_take_turns_with_its_grad,
         threads_can_use_a_leaf_that_has_been_sent,
+        a_view_made_without_grad_passes_no_gradient_on,
         sparse_tensors_carry_gradients,
         ddp_averages_when_each_trainer_has_its_own_context,
         ddp_averages_when_one_context_spans_the_trainers,

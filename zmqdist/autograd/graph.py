@@ -34,7 +34,8 @@ class Start(NamedTuple):
     edge: GradientEdge
     owner: Any
     """Keeps a leaf's accumulator alive from C++. While only Python refers to an accumulator, torch
-    2.13 takes the GIL under the leaf's lock, which deadlocks with a thread in `Function.apply`."""
+    2.13 takes the GIL under the leaf's lock, which deadlocks with a thread in `Function.apply`.
+    That leaves only the instant in which the accumulator is freed; see docs/rpc.md."""
     leaves: list[torch.Tensor]
     ddp_outputs: list[Any]
     """The nodes that `DistributedDataParallel` has put after its module's output."""
@@ -43,7 +44,7 @@ class Start(NamedTuple):
     def at(cls, tensor: torch.Tensor) -> Start:
         """Record the graph as it is now, whatever is done to the tensor in place later."""
         start = cls(*_edge_of(tensor), [], [])
-        stack: list[Any] = [start.edge.node]
+        stack: list[Any] = [start.edge.node] if start.edge.node else []
         seen = {None, *stack}
         while stack:
             node = stack.pop()
@@ -101,6 +102,8 @@ class LocalGraph:
         received, reached, edges, incoming = self._received, [], [], []
         leaves: dict[torch.Tensor, None] = {}
         for start, gradient in zip(starts, gradients, strict=True):
+            if not start.edge.node:  # a view that was made under `no_grad`
+                continue
             totals.expect_ddp(start.ddp_outputs)
             if start.edge.node.name() == _ACCUMULATOR and start.leaves[0] not in received:
                 reached.append((start.leaves[0], gradient))  # a leaf that was sent as it is
