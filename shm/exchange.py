@@ -56,7 +56,7 @@ class Exchange:
         slot_bytes: The size of the chunks in which larger pieces move.
         courier_below: Smaller pieces are left to `hooks.carry`.
         slice_from: From this size each rank reduces only a slice of the array.
-        stream_from: From this size outputs are written past the cache.
+        stream_from: A call that reads and writes this much writes its outputs past the cache.
         crowded: There are more ranks than cores, so a waiting rank should not spin.
         first_round: Where the round counter starts, for testing that it wraps.
 

@@ -5,8 +5,10 @@ import dataclasses
 import gc
 import itertools
 import os
+import platform
 import random
 import signal
+import struct
 import warnings
 
 import numpy as np
@@ -20,6 +22,7 @@ from tests.jobs import needs, on_each_rank, on_new_ranks, on_ranks
 from zmqdist.api.shared_arrays import _arena
 
 MIB = 2**20
+SECCOMP_ACTIONS = {"kill": 0x80000000, "trap": 0x30000, "refuse": 0x50001, "allow": 0x7FFF0000}
 
 
 def calls(transport, group=None):
@@ -133,6 +136,9 @@ def test_collectives_are_read_through_the_kernel_where_that_is_faster(size, by_k
             before = calls("cma")
             Case(operation, (400_003,), root=seed, seed=seed).check()
             assert calls("cma") - before == (allowed and operation in by_kernel), operation
+        before = calls("cma")
+        gathered = dist.gather_values(np.ones(MIB))
+        assert calls("cma") == before and (dist.get_rank() or np.sum(gathered) == size * MIB)
 
     on_ranks(size, rank)
 
@@ -163,6 +169,35 @@ def test_ranks_that_may_not_look_into_each_other_stage_everything_in_silence(whe
             assert (total == 2).all()
             Case("scatter", (MIB,)).check()
         assert calls("direct") == calls("cma") == 0
+
+    dist.spawn(rank, nprocs=2)
+
+
+def filter_kernel_reads(action):
+    """Installs a seccomp filter, which answers `process_vm_readv` with the action."""
+    number = {"x86_64": 310, "aarch64": 270}[platform.machine()]
+    load_number, skip_unless_equal, answer = 0x20, 0x15, 0x06
+    program = [(load_number, 0, 0, 0), (skip_unless_equal, 0, 1, number)]
+    program += [(answer, 0, 0, SECCOMP_ACTIONS[each]) for each in (action, "allow")]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    prctl, no_new_privileges, set_seccomp = ctypes.CDLL(None).prctl, 38, 22
+    assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert prctl(set_seccomp, 2, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
+
+
+@pytest.mark.parametrize("filtered", [(0, 1), (1,)])
+@pytest.mark.parametrize("action", SECCOMP_ACTIONS)
+def test_a_seccomp_filter_is_obeyed_and_kills_no_rank(action, filtered):
+    def rank(number):
+        if number in filtered:
+            filter_kernel_reads(action)
+        dist.init_process_group()
+        allowed = action == "allow" and kernel_allows_reading(dist.broadcast_value(os.getpid()))
+        assert_same(exchange(noise(3 * MIB, number)), noise(3 * MIB, 1 - number))
+        Case("scatter", (MIB,)).check()
+        assert (calls("cma") > 0) == allowed
+        with pytest.raises(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)
 
     dist.spawn(rank, nprocs=2)
 

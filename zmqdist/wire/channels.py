@@ -128,7 +128,7 @@ class Router(Channel):
 class Dealer(Channel):
     """A client's socket that sends without waiting for replies.
 
-    Its envelope is a label and an empty frame, as a REQ socket's is, so one router serves both.
+    Its envelope ends with an empty frame, as a REQ socket's does, so one router serves both.
     """
 
     def __init__(self, endpoint: str, context: Context, send_backlog: int = UNLIMITED) -> None:

@@ -25,7 +25,7 @@ class Waiter:
         self._pause = self._paused_until = 0.0
 
     def wait(self, seconds: float) -> Events:
-        """As `poll`, but it may take up to `_SHORT_SECONDS` longer if nothing comes."""
+        """As `poll`. The time spent awake comes on top of `seconds`."""
         if not seconds:
             return self._poll(0)
         start = time.monotonic()

@@ -3,12 +3,16 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "kernels/copy.h"
@@ -107,16 +111,36 @@ static bool kernel_read(int pid, uint64_t address, void *to, size_t bytes)
 static bool is_verified(peer_memory *m, const memory_info *info, int rank)
 {
     uint64_t cookie;
-    if (!set_has(&m->verified, rank) &&
+    if (m->may_call_kernel && !set_has(&m->verified, rank) &&
         kernel_read(info->pid, info->cookie_address, &cookie, sizeof cookie) &&
         cookie == info->cookie)
         set_add(&m->verified, rank);
     return set_has(&m->verified, rank);
 }
 
+/* A seccomp filter may kill a process for the call, rather than refuse it. So under a filter a
+ * child makes the call first. It shares this process's memory, so starting it costs little. */
+static bool survives_kernel_read(void)
+{
+    if (prctl(PR_GET_SECCOMP) != SECCOMP_MODE_FILTER)
+        return true;
+    volatile bool survived = false;
+    pid_t child = vfork();
+    if (child == 0) {
+        setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+        kernel_read(getpid(), 0, NULL, 0);
+        survived = true;
+        _exit(0);
+    }
+    while (child > 0 && waitpid(child, NULL, 0) < 0 && errno == EINTR)
+        continue;
+    return survived;
+}
+
 bool direct_try_kernel(peer_memory *m, const control *c)
 {
     int next = (c->rank + 1) % c->size;
+    m->may_call_kernel = c->size > 1 && survives_kernel_read();
     return m->kernel_allows = is_verified(m, &c->statuses[next].memory, next);
 }
 

@@ -23,8 +23,9 @@ typedef struct {
     uint64_t cookie;
     bool has_published_arena;
     enum { ARENAS_UNTRIED, ARENAS_MAPPED, ARENAS_UNAVAILABLE } group_state; /* equal on all ranks */
-    bool kernel_allows; /* as far as this rank knows; if not, it offers no peer an address */
-    rank_set verified;  /* the peers whose process id is known to mean the same here */
+    bool may_call_kernel; /* trying `process_vm_readv` does not kill this process */
+    bool kernel_allows;   /* as far as this rank knows; if not, it offers no peer an address */
+    rank_set verified;    /* the peers whose process id is known to mean the same here */
     char *arenas[MAX_RANKS];
 } peer_memory;
 

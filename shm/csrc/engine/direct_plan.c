@@ -2,13 +2,21 @@
 
 #include "kernels/copy.h"
 
-/* The kernel's one copy is slower than either of our two. It wins where one rank would have to
- * stage a different piece for each peer, as in a scatter or an all_to_all. The exception is a pair
- * that sends both ways, since that swaps its slots. */
+/* The kernel's copy is slower than each of the two that staging makes. It wins where a rank would
+ * have to stage a different piece for each peer, as in a scatter or an all_to_all. It loses where
+ * one rank would do all the reading, and between a pair that sends both ways, which swaps slots. */
 static bool kernel_wins(const plan *p, const control *c)
 {
-    bool swaps = c->size == 2 && p->sends[!c->rank].bytes && p->receives[!c->rank].bytes;
-    return p->routed && p->audience == EVERYONE && !p->reducing && !swaps;
+    if (!p->routed || p->reducing)
+        return false;
+    int readers = 0, sources = 0;
+    for (int rank = 0; rank < c->size; rank++) {
+        readers += rank != c->rank && p->sends[rank].bytes;
+        sources += p->receives[rank].bytes > 0;
+    }
+    bool gathers = !readers && sources > 1;
+    bool swaps = c->size == 2 && readers && p->receives[!c->rank].bytes;
+    return !gathers && !swaps;
 }
 
 static uint32_t choose_offer(const plan *p, const control *c, const peer_memory *m, const tuning *t)
