@@ -13,8 +13,9 @@ import pytest
 
 import zmqdist as dist
 from bench.contenders import MPIS, environment, mpi_command, zmqdist_command
+from bench.memory import memory
 from bench.timing import per_call
-from zmqdist.base.units import GIB, KIB, MIB, format_bytes
+from zmqdist.base.units import GIB, MIB, format_bytes
 
 FIRST_BARRIER = {
     "zmqdist": "import zmqdist as d; d.init_process_group(); d.barrier(); first = not d.get_rank()",
@@ -22,11 +23,6 @@ FIRST_BARRIER = {
     "first = d.get_rank() == 0",
     "mpi": "from mpi4py.MPI import COMM_WORLD as w; w.Barrier(); first = w.rank == 0",
 }
-
-
-def memory(field, file="status"):
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * KIB
 
 
 def test_launch_to_first_barrier(race, tmp_path):

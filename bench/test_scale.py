@@ -1,4 +1,4 @@
-"""How a job grows with its ranks: its start, its shared memory, and the cache lines of a call."""
+"""How a job grows with its ranks: its start, its memory, and the cache lines of a call."""
 
 import subprocess
 import time
@@ -8,15 +8,16 @@ import pytest
 
 import shm
 import zmqdist as dist
+from bench.memory import memory
 from zmqdist.base.units import GIB, KIB, format_bytes
 from zmqdist.transports import tuning
 
 CORE = Path(__file__).parents[1] / "shm/csrc"
 
 
-@pytest.fixture(scope="module", params=[16, 64, 256])
+@pytest.fixture(scope="module", params=[16, 64, 256, 512])
 def job(request):
-    """Its size, the seconds that it took to start, and its shared memory after some messages."""
+    """Its size, its seconds to start, and its shared and whole memory after some messages."""
     size = request.param
 
     def pass_round_a_ring():
@@ -28,18 +29,24 @@ def job(request):
     with dist.start(size) as ranks:
         seconds = time.perf_counter() - start
         ranks.run(pass_round_a_ring)
-        return size, seconds, free - shm.free_bytes()
+        whole = sum(ranks.run(memory, "Pss", "smaps_rollup"))
+        return size, seconds, free - shm.free_bytes(), whole
 
 
 def test_start(race, job):
-    size, seconds, _ = job
+    size, seconds, _, _ = job
     race("scale", f"start, for each of {size} ranks", {"zmqdist": lambda: seconds / size}, rounds=1)
 
 
 def test_shared_memory(race, job):
-    size, _, memory = job
+    size, _, shared, _ = job
     row = f"shared memory, for each of {size} ranks"
-    race("scale", row, {"zmqdist": lambda: memory / size}, unit="B", rounds=1)
+    race("scale", row, {"zmqdist": lambda: shared / size}, unit="B", rounds=1)
+
+
+def test_whole_memory(race, job):
+    size, _, _, whole = job
+    race("scale", f"summed PSS of {size} ranks", {"zmqdist": lambda: whole}, unit="B", rounds=1)
 
 
 def test_a_warm_run(race):
