@@ -84,6 +84,7 @@ def bootstrap(
     host_info = _HostInfo(host_id(), usable_cores(), program_id(), folder.path())
 
     with (
+        contextlib.ExitStack() as on_failure,  # it leaves the group after the cause is recorded
         _first_cause(job, global_ranks),
         Rendezvous(params, topic, options.seconds, global_ranks, expected) as rendezvous,
     ):
@@ -96,7 +97,11 @@ def bootstrap(
         for rank, other in enumerate(everyone):
             hosts.setdefault(other.host, []).append(rank)
         if len(hosts) == 1:
-            return _attach(rendezvous, params, global_ranks, name, peers, options, job, is_first)
+            communicator = _attach(
+                rendezvous, params, global_ranks, name, peers, options, job, is_first, on_failure
+            )
+            on_failure.pop_all()
+            return communicator
         _require_torch(rendezvous, global_ranks)
 
     from zmqdist.process_group.hierarchical import HierarchicalCommunicator
@@ -129,39 +134,36 @@ def _attach(
     options: Options,
     job: JobContext,
     is_first: bool,
+    on_failure: contextlib.ExitStack,
 ) -> SingleHostCommunicator:
-    with contextlib.ExitStack() as on_failure:
-        segment, offer = _share_segment(rendezvous, params, options, job)
-        try:
-            mapped = shm_transport.GroupMemory(
-                segment, offer.sizes, params.rank, global_ranks, job.oversubscribed
-            )
-            on_failure.callback(mapped.close)
-            if is_first:
-                job.stalls = StallWatch(mapped.map_wait_records(), params.rank)
-            processes = [peer.process for peer in peers]
-            detector = FailureDetector(
-                f"group {name!r}",
-                params.rank,
-                global_ranks,
-                processes,
-                options.seconds,
-                job.detectors,
-                job.stalls,
-            )
-            zmq = _zmq_transport(params.rank, peers) if offer.sizes.zmq_below else None
-            communicator = SingleHostCommunicator(
-                mapped, detector, zmq, _trace(), options._first_round
-            )
-            on_failure.callback(communicator.close)
-            rendezvous.all_gather(b"attached")
-            communicator.engine.try_kernel()
-        finally:
-            segment.unlink()
-            folder.remove_if_empty()
-        if offer.shortage:
-            _warn_once(job, offer.shortage)
-        on_failure.pop_all()
+    segment, offer = _share_segment(rendezvous, params, options, job)
+    try:
+        mapped = shm_transport.GroupMemory(
+            segment, offer.sizes, params.rank, global_ranks, job.oversubscribed
+        )
+        on_failure.callback(mapped.close)
+        if is_first:
+            job.stalls = StallWatch(mapped.map_wait_records(), params.rank)
+        processes = [peer.process for peer in peers]
+        detector = FailureDetector(
+            f"group {name!r}",
+            params.rank,
+            global_ranks,
+            processes,
+            options.seconds,
+            job.detectors,
+            job.stalls,
+        )
+        zmq = _zmq_transport(params.rank, peers) if offer.sizes.zmq_below else None
+        communicator = SingleHostCommunicator(mapped, detector, zmq, _trace(), options._first_round)
+        on_failure.callback(communicator.close)
+        rendezvous.all_gather(b"attached")
+        communicator.engine.try_kernel()
+    finally:
+        segment.unlink()
+        folder.remove_if_empty()
+    if offer.shortage:
+        _warn_once(job, offer.shortage)
     _log.debug("rank %d of %d joined group %r with %r", params.rank, params.size, name, offer.sizes)
     return communicator
 
@@ -192,17 +194,16 @@ def _first_cause(job: JobContext, global_ranks: tuple[int, ...]) -> Iterator[Non
     The rendezvous sees only that a rank, or the store's host, has gone. That rank may have left
     because of another, which the failure records of this process's earlier groups can tell.
     """
+    widest = max(job.detectors, key=lambda detector: len(detector.global_ranks), default=None)
     try:
         yield
     except (PeerFailedError, DistNetworkError) as error:
         named = error.ranks if isinstance(error, PeerFailedError) else []
-        detectors = list(job.detectors)
-        widest = max(detectors, key=lambda detector: len(detector.global_ranks), default=None)
         causes = (widest and widest.first_causes(named or global_ranks)) or set(named)
         if not causes:
             raise
         failure = PeerFailedError(f"forming a group: {name_ranks(causes)} died or left", causes)
-        for detector in detectors:
+        for detector in list(job.detectors):  # other ranks may be in the new group already
             detector.note_failure(failure)
         if failure.ranks == named:
             raise
