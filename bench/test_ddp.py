@@ -1,10 +1,9 @@
 """A DistributedDataParallel step on torch's gloo, on zmqdist, and with no communication."""
 
-import time
 from functools import partial
 
 import zmqdist
-from bench.timing import in_turns, replay
+from bench.timing import in_turns, per_call, replay
 
 ROUNDS = 41
 
@@ -42,14 +41,15 @@ def step_times():
             model.register_comm_hook(None, hooks[name])
         steps[name] = model, torch.optim.SGD(model.parameters(), lr=0.01)
 
-    def seconds(model, optimizer, repeats=5):
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(repeats):
+    def seconds(model, optimizer):
+        def step():
             optimizer.zero_grad()
             model(inputs).square().mean().backward()
             optimizer.step()
-        return (time.perf_counter() - start) / repeats
+
+        step()  # or the way that comes after gloo would seem slower
+        dist.barrier()
+        return per_call(step, 5, warm_up=0)
 
     samples = in_turns({name: partial(seconds, *each) for name, each in steps.items()}, ROUNDS)
     torch.testing.assert_close(*(list(steps[name][0].parameters()) for name in ("zmqdist", "gloo")))

@@ -66,6 +66,7 @@ def token_times():
         torch.testing.assert_close(decode(shard, ways[name]), expected, atol=0.15, rtol=0.05)
 
     def seconds(all_reduce):
+        decode(shard, all_reduce)  # or the way that comes after gloo would seem slower
         dist.barrier()
         start = time.perf_counter()
         decode(shard, all_reduce)

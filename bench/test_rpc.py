@@ -1,8 +1,12 @@
 """RPC beside torch's and a bare ZeroMQ round trip, and where a loan overtakes frames."""
 
 import contextlib
+import itertools
 import operator
+import os
+import signal
 import threading
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -82,40 +86,67 @@ def serve_bare(endpoint):
     threading.Thread(target=serve).start()
 
 
-@contextlib.contextmanager
-def bare_round_trip(endpoint):
+def measure_bare(endpoint):
     dist.rpc.rpc_sync("1", serve_bare, (endpoint,))
     with zmq.Context() as context, context.socket(zmq.REQ) as socket:
         socket.connect(endpoint)
-        yield lambda: (socket.send(b"call"), socket.recv())
+        seconds = per_call(lambda: (socket.send(b"call"), socket.recv()), 300, warm_up=10)
         socket.send(b"stop")
+    return seconds
 
 
-def all_samples(folder):
+def library_named(name):
     import torch.distributed.autograd
 
-    rank, libraries = dist.get_rank(), {"zmqdist": dist, "torch": torch.distributed}
-    for library in libraries.values():
-        library.rpc.init_rpc(str(rank), rank=rank, world_size=2)
-    samples = {case: {name: [] for name in libraries} for case in CASES}
-    if rank == 0:
-        with bare_round_trip(f"ipc://{folder}/bare") as trip:
-            for _ in range(ROUNDS):
-                samples["rpc_sync"].setdefault(BARE, []).append(per_call(trip, 300))
-                for case in CASES:
-                    for name, library in libraries.items():
-                        samples[case][name].append(measure(library, case))
-    for library in libraries.values():
-        library.rpc.shutdown()
-    return samples
+    return dist if name == "zmqdist" else torch.distributed
+
+
+def start_rpc(name):
+    library_named(name).rpc.init_rpc(str(dist.get_rank()), rank=dist.get_rank(), world_size=2)
+    return os.getpid()
+
+
+def on_rank_0(ranks, function, *args):
+    return ranks.run(lambda: None if dist.get_rank() else function(*args))[0]
+
+
+def measure_all(name):
+    return {case: measure(library_named(name), case) for case in CASES}
+
+
+@contextlib.contextmanager
+def stopped(pids):
+    try:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
 
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
+    """Each library has a job of its own. An idle worker of torch's keeps a core busy, so those are
+    stopped during the others' turns."""
+    folder, found = tmp_path_factory.mktemp("rpc"), {case: defaultdict(list) for case in CASES}
     with pytest.MonkeyPatch.context() as patch:
         for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
             patch.setenv(name, "lo")
-        return dist.launch(all_samples, 2, (tmp_path_factory.mktemp("rpc"),))[0]
+        with dist.start(2) as ours, dist.start(2) as theirs:
+            ours.run(start_rpc, "zmqdist")
+            pids = theirs.run(start_rpc, "torch")
+            for turn in range(ROUNDS):
+                with stopped(pids):
+                    bare = on_rank_0(ours, measure_bare, f"ipc://{folder}/{turn}")
+                    times = {"zmqdist": on_rank_0(ours, measure_all, "zmqdist")}
+                times["torch"] = on_rank_0(theirs, measure_all, "torch")
+                for name, case in itertools.product(times, CASES):
+                    found[case][name].append(times[name][case])
+                found["rpc_sync"][BARE].append(bare)
+            for name, ranks in (("zmqdist", ours), ("torch", theirs)):
+                ranks.run(lambda name=name: library_named(name).rpc.shutdown())
+    return found
 
 
 @pytest.mark.parametrize("case", CASES)
