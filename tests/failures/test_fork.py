@@ -43,6 +43,7 @@ def test_forked_children_are_refused_and_do_their_parent_no_harm(box, threshold)
         with multiprocessing.get_context("fork").Pool(2) as pool:
             assert pool.map(abs, [-1, -2]) == [1, 2]
 
+        dist.barrier()  # the peer's children must find its receive still pending
         dist.send(array[:3], peer)
         pending.wait()
         assert inbox.tolist() == [0, peer + 1, 2 * (peer + 1)]
