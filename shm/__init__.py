@@ -1,4 +1,4 @@
-"""POSIX shared memory on its own: segments, and collectives between processes that map one.
+"""POSIX shared memory: segments, and the engine that moves arrays through them.
 
 This package imports neither zmq nor zmqdist.
 
@@ -6,14 +6,18 @@ segment.py   `Segment`, a piece of shared memory that does not outlive its users
 claim.py     the file locks that tell a live process's segments from a dead one's
 cgroup.py    a container's limits on memory and CPU time
 arena.py     memory of one process's own that its peers can map, for `zmqdist.empty`
-pool.py      reusable segments that one process lends to another, for RPC
-exchange.py  `Exchange`, blocking collectives for programs that use this package alone
+forks.py     tells the arena whether a forked child may still use an array
+reentry.py   detects a signal handler or a finalizer that has interrupted guarded code
+pool.py      reusable segments that one process lends to another, for RPC and the process pool
 _core.pyi    what the C extension offers to Python
+core.py      the part of that which zmqdist imports
+boundary.py  an engine's settings, and the functions that it calls back
 requests.py  what Python may know about one of the engine's requests
 dtypes.py    describes unusual numpy dtypes to the C extension
-csrc/        the C extension:
-  core/        the layout of shared memory, rounds, rings, sleeping, direct access, tuned sizes
+csrc/        the C extension, in which each folder includes only those above it:
+  base/        tuned sizes, lists and the clock
   kernels/     the copy and reduction loops
+  core/        the layout of shared memory, rounds, rings, sleeping, direct access
   engine/      requests, their queues, and who makes progress on them
   python/      the bindings
 """
@@ -35,17 +39,14 @@ except ModuleNotFoundError:
             f"run 'pip install -e .' in {os.path.dirname(os.path.dirname(__file__))}"
         ) from None
 
-from shm._core import MAX_RANKS, board_bytes, choose_vectors, copy, vector_level
-from shm.exchange import Exchange
+from shm._core import MAX_RANKS, choose_vectors, copy, vector_level
 from shm.segment import Segment, free_bytes, sweep
 
 choose_vectors(os.environ.get("ZMQDIST_PORTABLE", "").strip().lower() in ("1", "true", "yes", "on"))
 
 __all__ = [
     "MAX_RANKS",
-    "Exchange",
     "Segment",
-    "board_bytes",
     "copy",
     "free_bytes",
     "sweep",

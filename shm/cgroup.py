@@ -49,7 +49,7 @@ def _folders(controller: str) -> list[str]:
 
 
 def _candidates(controller: str) -> Iterator[str]:
-    with contextlib.suppress(OSError), open(_MEMBERSHIPS) as memberships:
+    with contextlib.suppress(OSError), open(_MEMBERSHIPS, errors="surrogateescape") as memberships:
         for line in memberships:
             _, controllers, path = line.rstrip("\n").split(":", 2)
             if not controllers or controller in controllers.split(","):

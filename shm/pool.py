@@ -1,12 +1,18 @@
 """Segments that one process fills and lends to another, again and again.
 
 A fresh segment costs several times more to fault in than to fill, so they are kept. The first
-byte of each says whose it is: the lender sets it to LENT before it tells the borrower, and the
-borrower sets it to FREE when the last of its arrays has gone. Returning a loan takes no message.
+word of each says whose it is: the lender sets it to LENT before it tells the borrower, and it
+becomes FREE when the last of the borrower's arrays has gone. Returning a loan takes no message.
+Either end may set it to RETIRED, after which the segment is never lent again.
+
+A lender with several borrowers *holds* its loans instead: it passes on their descriptors, and ends
+each loan itself. Several borrowers may then map one loan, copy-on-write. A borrower that has kept
+an array sets the word to RETIRED before it lets the lender know that it has finished.
 """
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import threading
@@ -15,15 +21,14 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from shm._core import copy
+from shm import reentry
+from shm._core import FREE, LENT, RETIRED, LoanSegment, Mapping, copy
 from shm.segment import Segment, free_bytes
 
-_FREE, _LENT, _RETIRED = range(3)
 _ALIGNMENT = 64
-_MOST_SEGMENTS = 32  # for each lender and borrower: every mapping holds a descriptor
+_MOST_SEGMENTS = 32  # for each lender and borrower
 _MOST_HELD = 16  # a borrower that keeps more than this takes copies, so that the pool lasts
+_MOST_PINNED = 16  # a buffer is copied if keeping it would keep one so many times as large
 _IDLE_SECONDS = 5.0
 
 
@@ -40,60 +45,88 @@ def _offsets(lengths: Sequence[int]) -> list[int]:
     return offsets
 
 
+def _parts(whole: Any, lengths: Sequence[int]) -> list[Any]:
+    return [whole[at : at + n] for at, n in zip(_offsets(lengths), lengths, strict=False)]
+
+
+def _as_array(memory: Any) -> Any:
+    import numpy as np  # only now, so that a pool's worker starts without it
+
+    return np.frombuffer(memoryview(memory), np.uint8)
+
+
 class _Lent:
-    def __init__(self, size: int) -> None:
-        self.segment = Segment.create(size)
+    def __init__(self, size: int, is_held: bool) -> None:
+        self.segment, self.is_held = Segment.create(), is_held
         try:
-            self.memory = self.segment.map()
+            if is_held:  # its borrowers need no name, and so no kill can strand the memory
+                self.segment.unlink()
+            self.segment.reserve(0, size)
+            self.memory = LoanSegment(self.segment.fileno(), size, borrowed=False)
         except BaseException:
             self.segment.unlink()
             raise
         finally:
-            self.segment.close()
+            if not is_held:
+                self.segment.close()
         self.used_at = time.monotonic()
 
     def retire(self) -> None:
-        self.memory[0] = _RETIRED
+        self.memory.state = RETIRED
         self.segment.unlink()
 
 
+class HeldLoan:
+    """A loan that lasts as long as this object."""
+
+    def __init__(self, lent: _Lent, loan: Loan) -> None:
+        self.loan, self._lent, self._pid = loan, lent, os.getpid()
+
+    def fileno(self) -> int:
+        return self._lent.segment.fileno()
+
+    def buffers(self) -> list[memoryview]:
+        return _parts(memoryview(self._lent.memory), self.loan.lengths)
+
+    def __del__(self, getpid: Any = os.getpid) -> None:
+        if self._pid == getpid():
+            lent = self._lent
+            if lent.memory.state == LENT:
+                lent.memory.state = FREE
+            lent.is_held = False
+
+
 class Lender:
-    """The segments that this process lends to one other. Thread-safe.
+    """The segments that this process lends to one other, or holds for several. Thread-safe.
 
     A loan of `stream_from` bytes or more is written past the cache.
     """
 
-    def __init__(self, stream_from: int) -> None:
-        self._stream_from = stream_from
+    def __init__(self, stream_from: int, most_segments: int = _MOST_SEGMENTS) -> None:
+        self._stream_from, self._most_segments = stream_from, most_segments
         self._segments: list[_Lent] = []
         self._lock = threading.RLock()
-        self._closed = self._taking = False
+        self._closed = False
 
     def lend(self, buffers: Sequence[memoryview]) -> Loan | None:
         """Copy the buffers into a segment. None if shared memory is short."""
-        lengths = [len(buffer) for buffer in buffers]
-        *starts, end = _offsets(lengths)
-        lent = self._take(end)
-        if lent is None:
-            return None
-        view = memoryview(lent.memory)
-        try:
-            for start, buffer in zip(starts, buffers, strict=True):
-                copy(view[start : start + len(buffer)], buffer, end >= self._stream_from)
-        except BaseException:
-            lent.memory[0] = _FREE
-            raise
-        return Loan(lent.segment.name, lengths)
+        lent = self._fill(buffers, False)
+        return Loan(lent.segment.name, [*map(len, buffers)]) if lent else None
+
+    def hold(self, buffers: Sequence[memoryview]) -> HeldLoan | None:
+        """As `lend`. One lender must use only one of the two."""
+        lent = self._fill(buffers, True)
+        return HeldLoan(lent, Loan(lent.segment.name, [*map(len, buffers)])) if lent else None
 
     def recall(self, loan: Loan) -> None:
         """Take back a loan that the borrower never heard of."""
         with self._lock:
             for lent in self._segments:
                 if lent.segment.name == loan.name:
-                    lent.memory[0] = _FREE
+                    lent.memory.state = FREE
 
     def outstanding(self) -> int:
-        return sum(lent.memory[0] == _LENT for lent in self._segments)
+        return sum(lent.is_held or lent.memory.state == LENT for lent in self._segments)
 
     def trim(self, idle_seconds: float = _IDLE_SECONDS) -> None:
         """Give up the segments that have not been lent for a while."""
@@ -107,35 +140,44 @@ class Lender:
         for lent in segments:
             lent.retire()
 
-    def _take(self, size: int) -> _Lent | None:
-        with self._lock:
-            if self._taking:  # a signal handler has interrupted this very choice
-                return None
-            try:
-                self._taking = True
-                fitting = (s for s in self._segments if size <= len(s.memory) <= 4 * size)
-                lent = next((s for s in fitting if s.memory[0] == _FREE), None) or self._create(
-                    size
-                )
-                if lent:
-                    lent.memory[0], lent.used_at = _LENT, time.monotonic()
-                return lent
-            finally:
-                self._taking = False
+    def _fill(self, buffers: Sequence[memoryview], holds: bool) -> _Lent | None:
+        *starts, end = _offsets([*map(len, buffers)])
+        if (lent := self._take(end, holds)) is None:
+            return None
+        view = memoryview(lent.memory)
+        try:
+            for start, buffer in zip(starts, buffers, strict=True):
+                copy(view[start : start + len(buffer)], buffer, end >= self._stream_from)
+        except BaseException:
+            lent.memory.state, lent.is_held = FREE, False
+            raise
+        return lent
 
-    def _create(self, size: int) -> _Lent | None:
+    def _take(self, size: int, holds: bool) -> _Lent | None:
+        if reentry.is_held(self._lock):
+            return None
+        with self._lock:
+            fitting = (s for s in self._segments if size <= s.memory.size <= 4 * size)
+            free = (s for s in fitting if not s.is_held and s.memory.state == FREE)
+            if lent := next(free, None) or self._create(size, holds):
+                lent.memory.state, lent.is_held, lent.used_at = LENT, holds, time.monotonic()
+            return lent
+
+    def _create(self, size: int, holds: bool) -> _Lent | None:
         # Round up, so that a later message of a similar size can use the segment again.
         size += -size % max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))
 
+        self._retire_idle(math.inf)
+
         def affordable() -> bool:
-            return len(self._segments) < _MOST_SEGMENTS and size <= free_bytes() // 2
+            return len(self._segments) < self._most_segments and size <= free_bytes() // 2
 
         if not affordable():
             self._retire_idle(0)
         if self._closed or not affordable():
             return None
         try:
-            self._segments.append(_Lent(size))
+            self._segments.append(_Lent(size, holds))
         except OSError:
             return None
         return self._segments[-1]
@@ -143,7 +185,8 @@ class Lender:
     def _retire_idle(self, seconds: float) -> None:
         now = time.monotonic()
         for lent in list(self._segments):
-            if lent.memory[0] == _FREE and now - lent.used_at >= seconds:
+            state = LENT if lent.is_held else lent.memory.state
+            if state == RETIRED or (state == FREE and now - lent.used_at >= seconds):
                 self._segments.remove(lent)
                 lent.retire()
 
@@ -152,33 +195,64 @@ class Borrower:
     """The segments that one other process lends to this one. Thread-safe."""
 
     def __init__(self) -> None:
-        self._mapped: dict[str, mmap.mmap] = {}
-        self._leases: dict[int, weakref.ref[Any]] = {}
+        self._mapped: dict[str, LoanSegment] = {}
+        self._private: dict[str, tuple[Mapping, weakref.ref[Any]]] = {}
+        self._read: list[tuple[LoanSegment, weakref.ref[Any]]] = []
 
-    def borrow(self, loan: Loan) -> list[Any]:
-        """The buffers, as writable arrays of bytes. The loan ends when the last is collected."""
-        memory = self._mapped.get(loan.name)
-        if memory is None:
-            with Segment.attach(loan.name) as segment:
-                memory = self._mapped[loan.name] = segment.map()
-        whole = np.frombuffer(memory, np.uint8)
-        leases, key, pid = self._leases, id(whole), os.getpid()
+    def borrow(self, loan: Loan, fd: int | None = None) -> list[Any]:
+        """The buffers, as writable arrays of bytes. The loan ends when the last is collected.
 
-        def give_back(_: object) -> None:
-            del leases[key]
-            if os.getpid() == pid and memory[0] == _LENT:
-                memory[0] = _FREE
+        A held loan comes with its descriptor.
+        """
+        parts = _parts(_as_array(self._map(loan, fd)), loan.lengths)
+        if self._holds_too_many():
+            return [part.copy() for part in parts]
+        least = max(loan.lengths) // _MOST_PINNED
+        return [part.copy() if len(part) < least else part for part in parts]
 
-        leases[key] = weakref.ref(whole, give_back)
-        starts = _offsets(loan.lengths)[:-1]
-        parts = [whole[at : at + n] for at, n in zip(starts, loan.lengths, strict=True)]
-        return parts if len(leases) <= _MOST_HELD else [part.copy() for part in parts]
+    def borrow_private(self, loan: Loan, fd: int) -> list[Any]:
+        """As `borrow`, for a held loan that others read too. Writes do not reach them."""
+        memory = self._map(loan, fd)
+        private, earlier = self._private.pop(loan.name, (None, None))
+        # Checking a mapping takes a tenth of the time that faulting in a new one does.
+        if not (private and earlier and earlier() is None and private.is_unwritten()):
+            private = Mapping(fd, memory.size, shared=False)
+        whole = _as_array(private)
+        self._private[loan.name] = private, weakref.ref(whole)
+        self._read.append((memory, weakref.ref(whole)))
+        return _parts(whole, loan.lengths)
+
+    def retire_kept(self, has_forked: bool) -> None:
+        """Keep the lender from reusing the held loans whose arrays live on, here or in a child."""
+        for memory, whole in self._read:
+            if has_forked or whole() is not None:
+                memory.state = RETIRED
+        self._read.clear()
+        for memory in self._mapped.values():
+            if memory.views:
+                memory.state = RETIRED
 
     def trim(self) -> None:
-        """Unmap what the lender has given up."""
-        for name, memory in list(self._mapped.items()):
-            if memory[0] == _RETIRED:
+        """Let go of the retired segments. Each stays mapped while it has arrays in it."""
+        for name, memory in self._mapped.copy().items():
+            if memory.state == RETIRED:
                 self._mapped.pop(name, None)
+                self._private.pop(name, None)
 
     def close(self) -> None:
         self._mapped.clear()
+
+    def _map(self, loan: Loan, fd: int | None) -> LoanSegment:
+        if (memory := self._mapped.get(loan.name)) is None:
+            self.trim()
+            with (
+                Segment.attach(loan.name) if fd is None else Segment(loan.name, os.dup(fd)) as file
+            ):
+                memory = LoanSegment(file.fileno(), file.size, borrowed=True)
+            self._mapped[loan.name] = memory
+        return memory
+
+    def _holds_too_many(self) -> bool:
+        if len(self._mapped) <= _MOST_HELD:
+            return False
+        return sum(memory.views > 0 for memory in self._mapped.copy().values()) > _MOST_HELD

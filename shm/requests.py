@@ -30,6 +30,8 @@ class _Details:
 class Collective(_Details):
     number: int
     """Counts the group's collectives from 1, once this one has begun."""
+    is_from_callback: bool
+    """A callback of a message, or of another group's work, has started it."""
     is_step: bool
     """A task or a `swap`, which has no number of its own."""
     arguments: tuple[Any, Any]
@@ -48,6 +50,8 @@ class Collective(_Details):
     deadline: float | None
     """The call's own timeout, if it has one, and when that ends on the monotonic clock."""
     transport: int | None
+    scan_sources: int | None
+    """In a scan: how many ranks, from the first, this rank's result combines."""
     waits: tuple[float, ...]
     """In a traced engine, entry i is the time waited in rounds at which rank i arrived last."""
 
@@ -62,9 +66,9 @@ class Message(_Details):
     """A `code` as in `dtypes.Description`."""
     item_size: int
     serial: int
-    """Identifies a payload that travels outside the engine."""
-    is_external: bool
-    """A receive whose header has come, and whose payload is on its way outside the engine."""
+    """Identifies a payload that travels through a socket."""
+    awaits_socket: bool
+    """A receive whose header has come, and whose payload is on its way through a socket."""
     direct_method: int
     """1 if the receiver reads the payload from the sender's arena, 2 if through the kernel."""
 

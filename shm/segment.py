@@ -7,14 +7,21 @@ import errno
 import mmap
 import os
 import re
+import sys
 import weakref
 
-import posix_ipc
-
-from shm import cgroup
+from shm import _core, cgroup
 from shm.claim import abandoned, claim, remove
 
 _FOLDER = "/dev/shm"
+# Importing posix_ipc would turn a free-threaded Python's GIL on. So there a segment is opened as
+# the file in `_FOLDER` that it is.
+if "t" in sys.abiflags:
+    _DEFAULT_PLACE = _FOLDER
+else:
+    import posix_ipc
+
+    _DEFAULT_PLACE = ""
 _CHECKED_FROM = 2**20
 _PREFIX, _SUFFIX = "zmqdist-", ".segment"
 _NAME = re.compile(rf"(/.*)?/{_PREFIX}[0-9a-f]+\{_SUFFIX}", re.DOTALL)
@@ -58,7 +65,7 @@ class Segment:
         Raises:
             OSError: That much memory cannot be had.
         """
-        place = os.path.abspath(folder) if folder else ""
+        place = os.path.abspath(folder) if folder else _DEFAULT_PLACE
         while True:
             name = f"{place}/{_PREFIX}{os.urandom(8).hex()}{_SUFFIX}"
             segment = cls(name, _open(name, os.O_CREAT | os.O_EXCL))
@@ -115,8 +122,7 @@ class Segment:
         """
         if length >= _CHECKED_FROM and length > cgroup.free_memory():  # the kernel would kill us
             raise OSError(errno.ENOMEM, "that would exceed the memory limit of this control group")
-        if length:
-            os.posix_fallocate(self.fileno(), offset, length)
+        _core.reserve(self.fileno(), offset, length)
 
     def grow(self, size: int) -> None:
         """Make the segment longer, without reserving any memory.

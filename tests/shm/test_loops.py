@@ -5,7 +5,7 @@ import pytest
 
 import shm
 from shm._core import choose_vectors
-from tests.shm.exchanges import exchanges, on_threads
+from zmqdist.transports.reduce_op import ReduceOp, combine
 
 SUM, AVG, PRODUCT, MIN, MAX = range(5)
 
@@ -49,13 +49,10 @@ def test_every_half_precision_value_is_widened_exactly_and_rounded_to_nearest_ev
         pairs.append((op, random.permutation(bits).view(dtype)))
     functions = {SUM: np.add, AVG: np.add, PRODUCT: np.multiply, MIN: np.minimum, MAX: np.maximum}
 
-    def rank(exchange, me):
-        arrays = [(other if me else every).copy() for _, other in pairs]
-        assert all(exchange.all_reduce(a, op) for a, (op, _) in zip(arrays, pairs, strict=True))
-        return arrays
-
-    results, _ = on_threads(exchanges(2, slot=2**18), rank)
-    for result, (op, other) in zip(results, pairs, strict=True):
+    for op, other in pairs:
+        result = combine(ReduceOp(op), dtype, [every.view(np.uint8), other.view(np.uint8)]).view(
+            dtype
+        )
         with np.errstate(all="ignore"):
             exact = functions[op](every.astype("f4"), other.astype("f4"))
             expected = (exact / 2 if op == AVG else exact).astype(dtype)

@@ -4,6 +4,7 @@ import errno
 import gc
 import mmap
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -129,3 +130,35 @@ def test_a_sweep_removes_only_segments_whose_maker_has_died(tmp_path):
         assert len(os.listdir(tmp_path)) == 3
         shm.sweep(str(tmp_path))
         assert set(os.listdir(tmp_path)) == {"zmqdist-notes", os.path.basename(live.name)}
+
+
+IMPATIENT_KERNEL = """
+#include <errno.h>
+#include <fcntl.h>
+int fallocate(int, int, off_t, off_t);
+int posix_fallocate(int fd, off_t offset, off_t bytes)
+{
+    return bytes > 10000 ? EINTR : fallocate(fd, 0, offset, bytes) ? errno : 0;
+}
+int posix_fallocate64(int fd, off_t offset, off_t bytes) __attribute__((alias("posix_fallocate")));
+"""
+SENDS_A_LARGE_MESSAGE = """
+import numpy as np, os, shm, zmqdist as dist
+dist.init_process_group(timeout=20)
+with shm.Segment.create(10**6) as segment:
+    assert os.fstat(segment.fileno()).st_blocks * 512 >= 10**6 == segment.size
+def taken():
+    return os.fstat(dist.group.WORLD._member.communicator._memory._segment.fileno()).st_blocks
+before = taken()
+dist.wait_all([dist.irecv(np.empty(10**5), 0), dist.isend(np.ones(10**5), 0)])
+assert taken() > before, "the bulk ring was not reserved"
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_memory_is_reserved_although_signals_interrupt_every_long_attempt(tmp_path):
+    library = tmp_path / "impatient.so"
+    compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(compiler, input=IMPATIENT_KERNEL, text=True, check=True)
+    command = [sys.executable, "-c", SENDS_A_LARGE_MESSAGE]
+    subprocess.run(command, env=os.environ | {"LD_PRELOAD": str(library)}, check=True, timeout=60)

@@ -10,19 +10,24 @@ static size_t mailbox_stride(size_t mailbox_bytes)
 static size_t places(int size) { return size == 2 ? 2 : 2 * size; }
 
 /* With two children or more for each node, a tree has fewer nodes than this. */
-static size_t doorbells_offset(int size)
+static size_t sleepers_offset(int size)
 {
     return sizeof(group_status) + (size + 8) * sizeof(tree_node);
 }
 
-static size_t statuses_offset(int size) { return doorbells_offset(size) + size * LINE; }
+static size_t wake_ups_offset(int size)
+{
+    return sleepers_offset(size) + (size / 4 + 1) * sizeof(sleepers);
+}
+
+static size_t statuses_offset(int size) { return wake_ups_offset(size) + size * sizeof(wake_up); }
 
 static size_t mailboxes_offset(int size)
 {
     return statuses_offset(size) + size * sizeof(rank_status);
 }
 
-static size_t slots_offset(int size, size_t mailbox_bytes)
+size_t slots_offset(int size, size_t mailbox_bytes)
 {
     return round_up(mailboxes_offset(size) + places(size) * mailbox_stride(mailbox_bytes), PAGE);
 }
@@ -46,7 +51,8 @@ control control_at(char *memory, int rank, int size, size_t mailbox_bytes, size_
         .slot_bytes = slot_bytes,
         .group = (group_status *)memory,
         .tree = (tree_node *)(memory + sizeof(group_status)),
-        .doorbells = memory + doorbells_offset(size),
+        .sleepers = (sleepers *)(memory + sleepers_offset(size)),
+        .wake_ups = (wake_up *)(memory + wake_ups_offset(size)),
         .statuses = (rank_status *)(memory + statuses_offset(size)),
         .mailboxes = memory + mailboxes_offset(size),
         .slots = memory + slots_offset(size, mailbox_bytes),
@@ -59,15 +65,36 @@ static void ring_everyone(const control *c)
         doorbell_ring(doorbell_of(c, rank));
 }
 
+/* A block has 4 to 64 ranks, and a group has at most 64 blocks. */
+static int block_size(const control *c)
+{
+    return c->fan_in ? larger(smaller(2 * c->fan_in, 64), (c->size + 63) / 64) : 64;
+}
+
+static void ring_block(const control *c, int block, uint64_t ranks)
+{
+    for (; ranks; ranks &= ranks - 1)
+        doorbell_ring(doorbell_of(c, block * block_size(c) + __builtin_ctzll(ranks)));
+}
+
+/* Only a rank that the kernel has really woken is sure to look at `to_wake`. */
+static void wake_block(const control *c, int block)
+{
+    uint64_t ranks = atomic_exchange(&c->sleepers[block].ranks, 0);
+    while (c->fan_in && ranks) {
+        wake_up *first = &c->wake_ups[block * block_size(c) + __builtin_ctzll(ranks)];
+        atomic_fetch_or(&first->to_wake, ranks & (ranks - 1));
+        ranks = doorbell_ring(&first->doorbell) ? 0 : atomic_exchange(&first->to_wake, 0);
+    }
+    ring_block(c, block, ranks);
+}
+
 static void wake_round_sleepers(const control *c)
 {
-    for (int word = 0; 64 * word < c->size; word++) {
-        _Atomic uint64_t *sleepers = &c->group->round_sleepers[word];
-        if (!atomic_load_explicit(sleepers, memory_order_relaxed))
-            continue;
-        for (uint64_t bits = atomic_exchange(sleepers, 0); bits; bits &= bits - 1)
-            doorbell_ring(doorbell_of(c, 64 * word + __builtin_ctzll(bits)));
-    }
+    _Atomic uint64_t *blocks = &c->group->blocks_with_sleepers;
+    if (atomic_load_explicit(blocks, memory_order_relaxed))
+        for (uint64_t bits = atomic_exchange(blocks, 0); bits; bits &= bits - 1)
+            wake_block(c, __builtin_ctzll(bits));
 }
 
 /* ---- Rounds ---- */
@@ -192,7 +219,10 @@ uint32_t control_announce(const control *c, bool awaits_round)
     /* In this order, because whoever clears our bit in the set goes on to ring the doorbell. */
     uint32_t announced = doorbell_announce(doorbell_of(c, c->rank));
     if (awaits_round) {
-        shared_set_add(c->group->round_sleepers, c->rank);
+        int block = c->rank / block_size(c);
+        atomic_fetch_or(&c->sleepers[block].ranks, bit_of(c->rank % block_size(c)));
+        if (!(atomic_load(&c->group->blocks_with_sleepers) & bit_of(block)))
+            atomic_fetch_or(&c->group->blocks_with_sleepers, bit_of(block));
         atomic_thread_fence(memory_order_seq_cst); /* [doorbell] */
     }
     return announced;
@@ -216,6 +246,8 @@ bool control_sleep(const control *c, uint32_t announced, int known_departures, i
     if (count_departures(c) != known_departures)
         return true;
     bool undisturbed = futex_sleep_on_any(words, count, ns), saw_death = false;
+    if (c->fan_in)
+        ring_block(c, c->rank / block_size(c), atomic_exchange(&c->wake_ups[c->rank].to_wake, 0));
     for (int i = 1; i < count; i++)
         saw_death |= liveness_is_death(atomic_load((_Atomic uint32_t *)words[i].word));
     if (saw_death)
@@ -224,6 +256,14 @@ bool control_sleep(const control *c, uint32_t announced, int known_departures, i
 }
 
 /* ---- Departures ---- */
+
+void control_begin_leaving(const control *c)
+{
+    atomic_store(&c->statuses[c->rank].leaving, 1);
+    ring_everyone(c);
+}
+
+bool is_leaving(const control *c, int rank) { return atomic_load(&c->statuses[rank].leaving); }
 
 void control_leave(const control *c)
 {

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -108,6 +109,23 @@ static bool kernel_read(int pid, uint64_t address, void *to, size_t bytes)
     return process_vm_readv(pid, &local, 1, &remote, 1, 0) == (ssize_t)bytes;
 }
 
+/* The kernel copies with `rep movsb`. If that would be slow, this reads to a place further along,
+ * and moves the bytes back while they are in the cache. */
+static bool read_at_any_offset(int pid, uint64_t address, char *to, size_t bytes)
+{
+    enum { SHIFT = 512 };
+    if (bytes <= SHIFT || !is_rep_movsb_slow((uintptr_t)to, address))
+        return kernel_read(pid, address, to, bytes);
+    char tail[SHIFT];
+    struct iovec local[] = {{to + SHIFT, bytes - SHIFT}, {tail, SHIFT}};
+    struct iovec remote = {(void *)(uintptr_t)address, bytes};
+    if (process_vm_readv(pid, local, 2, &remote, 1, 0) != (ssize_t)bytes)
+        return false;
+    memmove(to, to + SHIFT, bytes - SHIFT);
+    memcpy(to + bytes - SHIFT, tail, SHIFT);
+    return true;
+}
+
 static bool is_verified(peer_memory *m, const memory_info *info, int rank)
 {
     uint64_t cookie;
@@ -150,7 +168,7 @@ bool direct_read(peer_memory *m, const control *c, int rank, payload_location lo
     const memory_info *info = &c->statuses[rank].memory;
     if (location.method == THROUGH_KERNEL)
         return is_verified(m, info, rank) &&
-               kernel_read(info->pid, location.address + offset, to, bytes);
+               read_at_any_offset(info->pid, location.address + offset, to, bytes);
     char *theirs = direct_arena(m, c, rank);
     if (theirs)
         copy(to, theirs + location.address + offset, bytes);
@@ -171,11 +189,15 @@ bool direct_end(const control *c)
     return !atomic_load(&c->group->anyone_left);
 }
 
-void direct_await_writers(const control *c)
+bool direct_await_writers(const control *c)
 {
-    int64_t deadline = clock_ns() + SECOND_NS; /* for a peer that has been stopped just there */
-    for (int rank = 0; rank < c->size; rank++)
-        while (atomic_load(&c->statuses[rank].writing) && !has_died(c, rank) &&
-               clock_ns() < deadline)
+    int64_t deadline = clock_ns() + SECOND_NS;
+    for (int rank = 0; rank < c->size; rank++) {
+        while (atomic_load(&c->statuses[rank].writing) && !has_died(c, rank)) {
+            if (clock_ns() >= deadline)
+                return false;
             sched_yield();
+        }
+    }
+    return true;
 }

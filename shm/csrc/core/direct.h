@@ -50,5 +50,5 @@ bool direct_begin(const control *);
 bool direct_end(const control *);
 
 /* After `control_leave`: waits until no live peer is between those two, but for a second at most.
- */
-void direct_await_writers(const control *);
+ * False if one still is, as when it has been stopped just there. */
+bool direct_await_writers(const control *);

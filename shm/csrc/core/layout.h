@@ -6,7 +6,9 @@
  *   +--------------------------------+
  *   | tree_node[index]               |  the ranks below that node; only in a large group
  *   +--------------------------------+
- *   | doorbell[rank]                 |  any rank
+ *   | sleepers[block]                |  the ranks of that block, and whoever wakes them
+ *   +--------------------------------+
+ *   | wake_up[rank]                  |  any rank
  *   +--------------------------------+
  *   | rank_status[rank]              |  that rank, and the kernel when that rank dies
  *   +--------------------------------+
@@ -40,8 +42,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/sizes.h"
+#include "base/tuning.h"
 #include "core/rank_set.h"
-#include "core/tuning.h"
 
 enum {
     LINE = 128, /* two 64-byte cache lines, because processors fetch them in pairs */
@@ -60,9 +63,19 @@ typedef struct life_sign {
 } life_sign;
 
 typedef struct {
-    alignas(LINE) shared_set round_sleepers;
+    alignas(LINE) _Atomic uint64_t blocks_with_sleepers;
     alignas(LINE) _Atomic uint32_t anyone_left;
 } group_status;
+
+/* The ranks of one block that sleep until the round is complete. */
+typedef struct {
+    alignas(LINE) _Atomic uint64_t ranks;
+} sleepers;
+
+typedef struct {
+    alignas(LINE) doorbell doorbell;
+    _Atomic uint64_t to_wake; /* the ranks of its block that this one must wake in turn */
+} wake_up;
 
 /* What a peer needs to reach a rank's own memory; see direct.h. */
 typedef struct {
@@ -75,6 +88,7 @@ typedef struct {
 typedef struct {
     alignas(LINE) life_sign life;
     _Atomic uint32_t left;
+    _Atomic uint32_t leaving;               /* only its unfinished sends keep it from leaving */
     shared_set blocked_on;                  /* the ranks that this one has stalled sends to */
     alignas(LINE) _Atomic uint32_t writing; /* it may be writing to its peers' arrays */
     memory_info memory;
@@ -83,12 +97,15 @@ typedef struct {
 } rank_status;
 
 enum {
-    CONTINUES = 1,      /* this rank's byte string is not all that it has to send */
-    HAS_STAGED = 2,     /* it has put its first chunk in its mailbox or slot */
-    OFFERS_ARENA = 4,   /* it has put its arrays' offsets in its arena there instead */
-    OFFERS_ADDRESS = 8, /* or their addresses, to be read through the kernel */
-    CANNOT_REACH = 16,  /* it has failed to map a peer's arena, or to read at its address */
-    CALLS_DIFFER = 32   /* only in a summary: not all the signatures are equal */
+    CONTINUES = 1,        /* this rank's byte string is not all that it has to send */
+    HAS_STAGED = 2,       /* it has put its first chunk in its mailbox or slot */
+    OFFERS_ARENA = 4,     /* it has put its arrays' offsets in its arena there instead */
+    OFFERS_ADDRESS = 8,   /* or their addresses, to be read through the kernel */
+    CANNOT_REACH = 16,    /* it has failed to map a peer's arena, or to read at its address */
+    WRITES_SHARED = 32,   /* an output of its call lies in memory that other ranks may map too */
+    FROM_CALLBACK = 64,   /* a callback of a message, or of another group's work, has started it */
+    AMID_CALLBACKS = 128, /* or it is from elsewhere, while such a callback may yet start one */
+    CALLS_DIFFER = 256    /* only in a summary: not all the signatures are equal */
 };
 
 /* Opens a mailbox, whose first payload bytes share its cache line. The same type holds the summary
@@ -108,9 +125,9 @@ typedef struct {
     int last_to_arrive;
 } tree_node;
 
-/* Where a message's payload travels. The engine does not move EXTERNAL ones itself, and a DIRECT
+/* Where a message's payload travels. The engine does not move SOCKET ones itself, and a DIRECT
  * one stays in the sender's memory until the receiver has read it. */
-typedef enum { EAGER, BULK, EXTERNAL, DIRECT } lane;
+typedef enum { EAGER, BULK, SOCKET, DIRECT } lane;
 
 /* The two ways to read another process's memory, as bits. */
 typedef enum { THROUGH_ARENA = 1, THROUGH_KERNEL = 2 } access_method;
@@ -133,7 +150,7 @@ typedef struct {
     uint64_t bytes, dtype;
     uint32_t item_bytes;
     uint32_t lane : 2;
-    uint32_t serial : 30; /* identifies an EXTERNAL payload */
+    uint32_t serial : 30; /* identifies a SOCKET payload */
 } message_header;
 
 static_assert(sizeof(message_header) == 32, "a small payload fits in its header's cache line");
@@ -141,11 +158,3 @@ static_assert(sizeof(rank_status) % LINE == 0, "no two ranks' statuses share a l
 static_assert(sizeof(round_header) == GRAIN, "a mailbox is aligned for any element");
 static_assert(ATOMIC_INT_LOCK_FREE == 2 && ATOMIC_LONG_LOCK_FREE == 2,
               "only lock-free atomics work between processes");
-
-static inline size_t round_up(size_t bytes, size_t unit)
-{
-    return (bytes + unit - 1) / unit * unit;
-}
-static inline size_t round_down(size_t bytes, size_t unit) { return bytes / unit * unit; }
-static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-static inline size_t larger(size_t a, size_t b) { return a > b ? a : b; }

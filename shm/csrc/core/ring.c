@@ -1,8 +1,6 @@
-#define _GNU_SOURCE
 #include "core/ring.h"
 
-#include <fcntl.h>
-
+#include "core/reserve.h"
 #include "kernels/copy.h"
 
 static size_t pair_bytes(size_t eager_bytes) { return 2 * sizeof(cursors) + eager_bytes; }
@@ -51,7 +49,7 @@ bool ring_reserve(rings *r, int to, lane lane)
     char *start =
         lane == EAGER ? (char *)cursors_of(r, r->rank, to, WRITER) : ring_of(r, r->rank, to, BULK);
     size_t bytes = lane == EAGER ? pair_bytes(r->capacity[EAGER]) : r->capacity[BULK];
-    if (posix_fallocate(r->fd, start - r->segment, bytes) != 0)
+    if (reserve_range(r->fd, start - r->segment, bytes) != 0)
         return false;
     shared_set_add(senders_of(r, to), r->rank);
     return true;
@@ -91,24 +89,24 @@ size_t ring_unread(rings *r, int from, lane lane)
     return written - r->ends[from][lane].read;
 }
 
-void ring_write(rings *r, int to, lane lane, const void *data, size_t bytes)
+void ring_write(rings *r, int to, lane lane, const void *data, size_t bytes, bool is_long)
 {
     char *ring = ring_of(r, r->rank, to, lane);
     size_t start = r->ends[to][lane].written & (r->capacity[lane] - 1);
     size_t before_wrap = smaller(bytes, r->capacity[lane] - start);
-    hand_over(&r->handover, ring + start, data, before_wrap);
+    (is_long ? hand_over_one_way : hand_over)(&r->handover, ring + start, data, before_wrap);
     if (before_wrap < bytes)
         hand_over(&r->handover, ring, (const char *)data + before_wrap, bytes - before_wrap);
     r->ends[to][lane].written += bytes;
 }
 
-void ring_read(rings *r, int from, lane lane, void *data, size_t bytes)
+void ring_read(rings *r, int from, lane lane, void *data, size_t bytes, bool is_long)
 {
     const char *ring = ring_of(r, from, r->rank, lane);
     size_t start = r->ends[from][lane].read & (r->capacity[lane] - 1);
     size_t before_wrap = smaller(bytes, r->capacity[lane] - start);
     if (data) {
-        copy(data, ring + start, before_wrap);
+        (is_long ? copy_streaming : copy)(data, ring + start, before_wrap);
         copy((char *)data + before_wrap, ring, bytes - before_wrap);
     }
     r->ends[from][lane].read += bytes;

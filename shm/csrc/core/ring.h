@@ -45,9 +45,9 @@ size_t ring_room(rings *, int to, lane, size_t wanted);
 size_t ring_unread(rings *, int from, lane);
 
 /* Copy without telling the other end. The caller has checked that the bytes fit, or are there.
- * Reading into NULL skips them. */
-void ring_write(rings *, int to, lane, const void *data, size_t bytes);
-void ring_read(rings *, int from, lane, void *data, size_t bytes);
+ * Reading into NULL skips them. `is_long` says that their message is too long for the cache. */
+void ring_write(rings *, int to, lane, const void *data, size_t bytes, bool is_long);
+void ring_read(rings *, int from, lane, void *data, size_t bytes, bool is_long);
 
 /* Tell the other end about everything written, or read, so far. */
 void ring_commit(const rings *, int to, lane);

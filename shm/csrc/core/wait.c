@@ -18,13 +18,6 @@ enum {
     YIELD_LIMIT_NS = 2000000, /* on a busy core each yield may give away a whole time slice */
 };
 
-int64_t clock_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * SECOND_NS + now.tv_nsec;
-}
-
 bool backoff_spin(backoff *b)
 {
     if (b->spins == SPINS)
@@ -58,15 +51,14 @@ uint32_t doorbell_announce(doorbell *d)
     return word;
 }
 
-void doorbell_ring(doorbell *d)
+bool doorbell_ring(doorbell *d)
 {
     atomic_thread_fence(memory_order_seq_cst); /* [doorbell] */
     uint32_t word = atomic_load_explicit(d, memory_order_relaxed);
     /* Adding one clears bit 0 and counts a wake-up, so a sleeper that has announced itself but
      * not yet reached the kernel finds the word changed. If the exchange fails, another rank
      * has just done the same. */
-    if (word & 1 && atomic_compare_exchange_strong(d, &word, word + 1))
-        futex_wake(d);
+    return word & 1 && atomic_compare_exchange_strong(d, &word, word + 1) && futex_wake(d, INT_MAX);
 }
 
 static struct timespec timespec_of(int64_t ns)
@@ -111,4 +103,7 @@ bool futex_sleep_on_any(const futex *words, int count, int64_t ns)
     return errno != EINTR;
 }
 
-void futex_wake(void *word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
+bool futex_wake(void *word, int most)
+{
+    return syscall(SYS_futex, word, FUTEX_WAKE, most, NULL, NULL, 0) > 0;
+}

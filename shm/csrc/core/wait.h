@@ -1,11 +1,8 @@
 /* The parts of waiting for another process: spinning, yielding, and sleeping on a doorbell. */
 #pragma once
 
+#include "base/clock.h"
 #include "core/layout.h"
-
-enum { MILLISECOND_NS = 1000000, SECOND_NS = 1000000000 };
-
-int64_t clock_ns(void);
 
 /* How long a waiter has had nothing to do. It starts as all zeros. */
 typedef struct {
@@ -21,8 +18,8 @@ bool backoff_may_yield(backoff *);
  * then sleep on the value returned. Whoever makes the condition true must ring afterwards. */
 uint32_t doorbell_announce(doorbell *);
 
-/* Wakes every sleeper. Costs no system call when there is none. */
-void doorbell_ring(doorbell *);
+/* Wakes every sleeper, and says whether one was asleep. With none it costs no system call. */
+bool doorbell_ring(doorbell *);
 
 typedef struct {
     void *word;
@@ -34,4 +31,4 @@ typedef struct {
 bool futex_sleep(futex, int64_t ns);
 bool futex_sleep_on_any(const futex *, int count, int64_t ns);
 
-void futex_wake(void *word);
+bool futex_wake(void *word, int most);

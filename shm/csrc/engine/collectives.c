@@ -1,5 +1,6 @@
 /* The queue of collectives. Only the request at its head touches the control block. */
 #include "engine/internal.h"
+#include "engine/plan_steps.h"
 
 static void begin(engine *e, request *r, waiter *w)
 {
@@ -11,6 +12,9 @@ static void begin(engine *e, request *r, waiter *w)
         unblock_for(w, r->plan.largest);
         staging_pack(r->staged);
     }
+    for (int to = 0; to < r->plan.scaled_pieces; to++)
+        scale(r->plan.reducer.element, r->plan.sends[to].data, r->plan.sends[to].bytes,
+              r->plan.factor);
 }
 
 static void note_wait(engine *e, request *r)
@@ -23,17 +27,12 @@ static void note_wait(engine *e, request *r)
 void collectives_count(engine *e, request *r)
 {
     const plan *p = &r->plan;
-    if (r->external || r->is_step || (p->of_strings && e->tuning.external_below))
+    if (r->is_delegated || r->is_step || (p->of_strings && e->tuning.socket_below))
         return;
-    size_t sent = 0, received = 0;
-    for (int i = 0; i < e->control.size; i++) {
-        sent += p->sends[i].bytes;
-        received += p->receives[i].bytes;
-    }
     r->has_stats = true;
     r->transport = plan_transport(p);
     e->carried[r->transport].calls++;
-    e->carried[r->transport].bytes += r->bytes = sent || p->of_strings ? sent : received;
+    e->carried[r->transport].bytes += r->bytes = p->sent ? p->sent : p->received;
 }
 
 static void conclude(engine *e, request *r, plan_status status)
@@ -64,7 +63,7 @@ bool collectives_advance(engine *e, waiter *w)
 
         uint32_t round = c->round;
         plan_status status =
-            r->external ? PLAN_IS_EXTERNAL : plan_step(&r->plan, c, &e->peers, &e->tuning);
+            r->is_delegated ? PLAN_IS_DELEGATED : plan_step(&r->plan, c, &e->peers, &e->tuning);
         if (status != PLAN_CONTINUES) {
             conclude(e, r, status);
         } else if (r->plan.phase == ON_ARRAYS && r->plan.chunk) {

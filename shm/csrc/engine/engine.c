@@ -1,15 +1,17 @@
-#include "engine/internal.h"
+#include "engine/engine.h"
 
 #include <stdlib.h>
 
 #include "core/liveness.h"
+#include "engine/internal.h"
+#include "engine/plan_steps.h"
 
 static life_sign *own_life_sign(engine *e) { return &e->control.statuses[e->control.rank].life; }
 
 void engine_init(engine *e)
 {
     pthread_mutex_init(&e->mutex, NULL);
-    list *lists[] = {&e->collectives, &e->external_messages, &e->finished, &e->suspended,
+    list *lists[] = {&e->collectives, &e->delegated_messages, &e->finished, &e->suspended,
                      &e->callbacks};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
         list_init(lists[i]);
@@ -43,6 +45,8 @@ static void report(engine *e, list *completion_queue, request *r)
 
 void finish(engine *e, request *r, request_outcome outcome)
 {
+    if (outcome == SUCCEEDED && r->kind == COLLECTIVE && r->plan.identity.bytes)
+        plan_fill_with_identity(&r->plan);
     if (outcome == SUCCEEDED && r->staged)
         staging_unpack(r->staged);
     if (outcome == SUCCEEDED && r->kind == COLLECTIVE)
@@ -64,6 +68,7 @@ void finish(engine *e, request *r, request_outcome outcome)
         report(e, r->has_callbacks ? &e->callbacks : &e->finished, r);
     }
     set_state(r, DONE); /* last, because the owner of a blocking request may now free it */
+    atomic_store_explicit(&e->finishes, e->finishes + 1, memory_order_release); /* [state] */
 }
 
 void suspend(engine *e, request *r)
@@ -80,9 +85,10 @@ void end(engine *e)
     e->ended = true;
     /* The peers must stop using this rank's arrays before any request gives them back. */
     control_leave(&e->control);
+    wide_slots_release(&e->control.wide);
     request *head = FIRST(&e->collectives, request, queue);
     if (head && head->plan.offer == OFFERS_ARENA && state_of(head) == PENDING)
-        direct_await_writers(&e->control);
+        head->has_late_writer = !direct_await_writers(&e->control);
     for (request *r; (r = FIRST(&e->collectives, request, queue));) {
         list_remove(&r->queue);
         if (state_of(r) == PENDING || state_of(r) == SUSPENDED)
@@ -104,6 +110,14 @@ void engine_end(engine *e)
 {
     lock(e);
     end(e);
+    unlock(e);
+}
+
+void engine_begin_leaving(engine *e)
+{
+    lock(e);
+    sends_stall(e); /* which tells the ranks that still have something to come */
+    control_begin_leaving(&e->control);
     unlock(e);
 }
 
@@ -180,6 +194,20 @@ void engine_finish(engine *e, request *r, request_outcome outcome)
     unlock_and_wake(e);
 }
 
+void engine_approve(engine *e, request *r)
+{
+    lock(e);
+    e->steps++;
+    e->thread_wanted |= r->background;
+    if (e->ended) {
+        finish(e, r, ABORTED);
+    } else {
+        plan_approve(&r->plan);
+        set_state(r, PENDING);
+    }
+    unlock_and_wake(e);
+}
+
 void engine_deliver(engine *e, request *r, const char *payload)
 {
     lock(e);
@@ -192,7 +220,23 @@ void engine_inject(engine *e, int source, const message_header *header, const ch
 {
     lock(e);
     if (!e->ended)
-        receives_inject(e, source, header, payload);
+        receives_inject(e, source, header, payload, false);
+    unlock_and_wake(e);
+}
+
+void engine_put_back(engine *e, const request *r)
+{
+    message_header header = r->message.received;
+    header.lane = EAGER;
+    lock(e);
+    receives_inject(e, r->message.peer, &header, r->message.data, true);
+    unlock_and_wake(e);
+}
+
+void engine_drop_sends(engine *e, int to)
+{
+    lock(e);
+    messages_drop_sends(e, to);
     unlock_and_wake(e);
 }
 
@@ -223,8 +267,8 @@ void engine_release(engine *e, request *r)
 void engine_give_way(engine *e, request *holder, request *later)
 {
     lock(e);
-    list *node = &holder->queue;
-    while (!e->ended && node != &e->collectives && node != &later->queue)
+    list *node = holder->queue.next; /* which is itself if it has left the queue */
+    while (node != &holder->queue && node != &e->collectives && node != &later->queue)
         node = node->next;
     if (node == &later->queue && holder != later) {
         list_remove(&holder->queue);

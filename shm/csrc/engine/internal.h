@@ -1,7 +1,7 @@
 /* What the engine's files share. Apart from `lock`, all of it needs the lock to be held. */
 #pragma once
 
-#include "engine/engine.h"
+#include "engine/state.h"
 
 /* A thread that holds the lock for long looks at `contenders`, and makes way. */
 static inline void lock(engine *e)
@@ -28,10 +28,10 @@ static inline void wake_sleepers(engine *e)
         doorbell_ring(doorbell_of(&e->control, e->control.rank));
 }
 
-/* Wakes the background thread from its long sleep, so that it checks on the requests each tick. */
+/* Wakes the background thread if it sleeps for longer than the pending requests can wait. */
 static inline void wake_idle_thread(engine *e)
 {
-    if (e->thread_idle && e->background)
+    if ((e->thread_idle && e->background) || (e->thread_slowed && e->urgent))
         doorbell_ring(&e->thread_doorbell);
 }
 
@@ -56,6 +56,8 @@ bool messages_advance(engine *, waiter *);
 void messages_receive_now(engine *, request *, waiter *);
 void messages_cancel(engine *, request *);
 void messages_abort(engine *);
+void messages_drop_sends(engine *, int to);
 void sends_stall(engine *);
-void receives_inject(engine *, int source, const message_header *, const char *payload);
+void receives_inject(engine *, int source, const message_header *, const char *payload,
+                     bool ahead_of_others);
 void receives_fill(engine *, request *receive, const char *payload);

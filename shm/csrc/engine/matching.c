@@ -200,7 +200,7 @@ unexpected *new_unexpected(int source, const message_header *header)
     *u = (unexpected){.source = source, .header = *header};
     for (int i = 0; i < PATTERNS; i++)
         list_init(&u->by_pattern[i]);
-    if (header->lane == EXTERNAL || (u->data = malloc(header->bytes + 1)))
+    if (header->lane == SOCKET || (u->data = malloc(header->bytes + 1)))
         return u;
     free(u);
     return NULL;

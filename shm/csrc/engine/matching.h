@@ -17,7 +17,7 @@ typedef struct {
     list by_pattern[PATTERNS], in_order;
     int source;
     message_header header;
-    char *data; /* NULL for an EXTERNAL payload */
+    char *data; /* NULL for a SOCKET payload */
 } unexpected;
 
 /* With room for its payload; NULL if memory ran out. Freeing NULL does nothing. */

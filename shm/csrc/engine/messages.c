@@ -6,8 +6,8 @@
 void messages_start(engine *e, request *r, waiter *w)
 {
     e->messages_started++;
-    if (r->external) {
-        list_append(&e->external_messages, &r->queue);
+    if (r->is_delegated) {
+        list_append(&e->delegated_messages, &r->queue);
         set_state(r, CLAIMED);
     } else {
         (r->kind == SEND ? sends_start : receives_start)(e, r, w);
@@ -59,7 +59,7 @@ void messages_receive_now(engine *e, request *r, waiter *w)
 
 void messages_cancel(engine *e, request *r)
 {
-    if (r->external)
+    if (r->is_delegated)
         end(e); /* Python may have moved any part of the payload */
     else
         (r->kind == SEND ? sends_cancel : receives_cancel)(e, r);
@@ -67,7 +67,19 @@ void messages_cancel(engine *e, request *r)
 
 void messages_abort(engine *e)
 {
-    abort_each(e, &e->external_messages);
+    abort_each(e, &e->delegated_messages);
     receives_abort(e);
     sends_abort(e);
+}
+
+void messages_drop_sends(engine *e, int to)
+{
+    for (list *node = e->delegated_messages.next; node != &e->delegated_messages;) {
+        request *r = CONTAINER(node, request, queue);
+        node = node->next;
+        if (r->kind == SEND && r->message.peer == to)
+            finish(e, r, ABORTED);
+    }
+    if (to < e->rings.size)
+        sends_abort_to(e, to);
 }

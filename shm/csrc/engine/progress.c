@@ -2,14 +2,17 @@
  * nothing moves it spins, then yields its core, and then sleeps on its rank's doorbell.
  *
  * The background thread is one more waiter, which steps in only when nobody else has waited for a
- * whole tick. So a request that is waited for promptly never crosses a thread.
+ * whole tick. So a request that is waited for promptly never crosses a thread. Each tick takes the
+ * core from the program, so the ticks grow longer for as long as the program waits in every one.
  */
+#include "engine/engine.h"
 #include "engine/internal.h"
 
 #include <sched.h>
 
 enum {
     TICK_NS = MILLISECOND_NS,
+    LONGEST_TICK_NS = 8 * MILLISECOND_NS,
     TICKS_BEFORE_IDLE = 100,
     IDLE_NS = 2 * SECOND_NS,
     MOVES_BETWEEN_CLOCK_READS = 64,
@@ -66,9 +69,9 @@ engine_status engine_inspect(engine *e)
 
 /* ---- Waiting ---- */
 
-static bool has_external_send(const engine *e)
+static bool has_delegated_send(const engine *e)
 {
-    for (list *node = e->external_messages.next; node != &e->external_messages; node = node->next)
+    for (list *node = e->delegated_messages.next; node != &e->delegated_messages; node = node->next)
         if (CONTAINER(node, request, queue)->kind == SEND)
             return true;
     return false;
@@ -77,15 +80,15 @@ static bool has_external_send(const engine *e)
 static bool is_over(const engine *e, const waiter *w)
 {
     if (w->awaited) {
-        for (size_t i = 0; i < w->other_count; i++)
-            if (state_of(w->others[i]) == DONE)
-                return true;
+        if (w->finishes && e->finishes >= w->finishes)
+            return true;
         request_state state = state_of(w->awaited);
         return state == DONE || (state == SUSPENDED && !w->awaited->background);
     }
     if (w->in_background)
         return e->ended || !e->background || e->waiters || e->waits != w->waits_seen;
-    return list_is_empty(&e->collectives) && set_is_empty(&e->sending) && !has_external_send(e);
+    return w->awaits_sends ? set_is_empty(&e->sending) && !has_delegated_send(e)
+                           : list_is_empty(&e->collectives);
 }
 
 static bool has_callbacks_due(const request *r)
@@ -258,6 +261,7 @@ static bool rest(engine *e, int64_t ns)
 static wait_result serve(engine *e, waiter *w)
 {
     bool unattended = e->background && w->waits_seen == e->waits && w->since_ns;
+    int64_t tick_ns = TICK_NS;
     for (int uneventful_ticks = 0;;) {
         if (has_work(e, w))
             return WAIT_HAS_WORK;
@@ -283,12 +287,17 @@ static wait_result serve(engine *e, waiter *w)
         bool was_busy = e->background;
         w->waits_seen = e->waits;
         e->thread_idle = ++uneventful_ticks > TICKS_BEFORE_IDLE && (!was_busy || e->waiters);
-        bool rung = e->ended || rest(e, e->thread_idle ? IDLE_NS : TICK_NS);
+        e->thread_slowed = tick_ns > TICK_NS && !e->urgent;
+        int64_t rest_ns = e->thread_idle ? IDLE_NS : e->thread_slowed ? tick_ns : TICK_NS;
+        bool rung = e->ended || rest(e, rest_ns);
+        e->thread_slowed = false;
         if (e->thread_idle && !rung && !e->background) {
             e->thread_idle = false;
             return WAIT_OVER;
         }
-        unattended = was_busy && !rung && (w->waits_seen == e->waits || e->urgent);
+        bool is_attended = w->waits_seen != e->waits && !e->urgent;
+        unattended = was_busy && !rung && !is_attended;
+        tick_ns = is_attended && !rung ? smaller(tick_ns + TICK_NS, LONGEST_TICK_NS) : TICK_NS;
         if (submissions != e->submissions || rung)
             uneventful_ticks = 0;
         e->thread_idle = false;

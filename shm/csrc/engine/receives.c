@@ -51,8 +51,8 @@ static void match(engine *e, request *r, int source, const message_header *heade
 static void receive_unexpected(engine *e, request *r, unexpected *u)
 {
     match(e, r, u->source, &u->header);
-    if (u->header.lane == EXTERNAL) {
-        list_append(&e->external_messages, &r->queue);
+    if (u->header.lane == SOCKET) {
+        list_append(&e->delegated_messages, &r->queue);
         suspend(e, r);
     } else if (r->message.any_size && fits(&r->message)) {
         r->message.data = u->data;
@@ -85,12 +85,13 @@ static void offer(engine *e, unexpected *u, bool ahead_of_others)
     }
 }
 
-void receives_inject(engine *e, int source, const message_header *header, const char *payload)
+void receives_inject(engine *e, int source, const message_header *header, const char *payload,
+                     bool ahead_of_others)
 {
     unexpected *u = new_unexpected(source, header);
     if (u)
         copy(u->data, payload, header->bytes);
-    offer(e, u, false);
+    offer(e, u, ahead_of_others);
 }
 
 static bool is_wanted(const engine *e, int source)
@@ -102,7 +103,8 @@ static bool may_take_in(const engine *e, int source)
 {
     size_t bytes = e->matcher.held_bytes[source] + e->channels[source].header.bytes;
     return set_has(&e->intake, source) &&
-           (set_has(&e->deadlocked, source) || bytes <= INTAKE_BYTES);
+           (set_has(&e->deadlocked, source) || bytes <= INTAKE_BYTES ||
+            is_leaving(&e->control, source));
 }
 
 /* Decides where the next message from the source goes. False if there is none to read now. */
@@ -113,7 +115,7 @@ static bool open_message(engine *e, int source)
         if (!(is_wanted(e, source) || set_has(&e->intake, source)) ||
             ring_unread(&e->rings, source, EAGER) < sizeof c->header)
             return false;
-        ring_read(&e->rings, source, EAGER, &c->header, sizeof c->header);
+        ring_read(&e->rings, source, EAGER, &c->header, sizeof c->header, false);
         c->phase = HEADER_READ;
     }
     if (!is_wanted(e, source) && !may_take_in(e, source))
@@ -123,8 +125,8 @@ static bool open_message(engine *e, int source)
     c->moved = 0;
     set_add(&e->reading, source);
     if (c->header.lane == DIRECT)
-        ring_read(&e->rings, source, EAGER, &c->location, sizeof c->location);
-    if (c->header.lane != EXTERNAL)
+        ring_read(&e->rings, source, EAGER, &c->location, sizeof c->location, false);
+    if (c->header.lane != SOCKET)
         c->receive = matcher_take_receive(&e->matcher, source, c->header.tag);
     if (c->receive)
         match(e, c->receive, source, &c->header);
@@ -155,7 +157,8 @@ static size_t read_payload(engine *e, int source, waiter *w)
         return 0;
     char *target = target_of(c);
     unblock_for(w, c->header.bytes);
-    ring_read(&e->rings, source, c->header.lane, target ? target + c->moved : NULL, bytes);
+    ring_read(&e->rings, source, c->header.lane, target ? target + c->moved : NULL, bytes,
+              is_long(e, &c->header));
     c->moved += bytes;
     return bytes;
 }
@@ -255,7 +258,7 @@ static void give_back(engine *e, request *r)
 {
     message *m = &r->message;
     channel *c = &e->channels[m->peer];
-    if (m->received.lane == EXTERNAL) {
+    if (m->received.lane == SOCKET) {
         offer(e, new_unexpected(m->peer, &m->received), true);
         return;
     }

@@ -1,7 +1,7 @@
 /* A request is one collective, send or receive, with all that is needed to resume it. */
 #pragma once
 
-#include "engine/list.h"
+#include "base/list.h"
 #include "engine/plan.h"
 #include "engine/staging.h"
 
@@ -25,6 +25,9 @@ typedef enum { SUCCEEDED, MISMATCHED, ABORTED, NO_ROOM } request_outcome;
 typedef struct {
     int peer; /* ANY_SOURCE until such a receive has been matched */
     char *data;
+    /* A send may take its payload from several parts instead, which the engine steps through. */
+    const piece *parts;
+    size_t part_start;       /* where the first of those lies in the payload */
     message_header header;   /* what is sent, or expected */
     message_header received; /* what a receive was matched with */
     bool any_size;           /* a receive with no array: the engine allocates `data` */
@@ -41,16 +44,17 @@ typedef struct {
     request_kind kind;
     _Atomic request_state state;
     request_outcome outcome;
-    bool has_stats;      /* the next two are set: it has succeeded, and was not `external` */
-    transport transport; /* how the payload travelled */
-    size_t bytes;        /* how much this rank put in or, if nothing, got out */
-    bool background;     /* nobody has promised to wait for it */
-    bool urgent;         /* the background thread should not leave it to occasional waiters */
-    bool external;       /* the caller does all the work, and the engine only keeps the order */
-    bool is_step;        /* a step of another collective, which takes no number of its own */
-    bool has_callbacks;  /* see `engine_add_callback` */
-    bool orphan;         /* the rest of a cancelled send; the engine frees it */
-    bool started;        /* its inputs have been packed */
+    bool has_stats;       /* the next two are set: it has succeeded, and was not delegated */
+    transport transport;  /* how the payload travelled */
+    size_t bytes;         /* how much this rank put in or, if nothing, got out */
+    bool background;      /* nobody has promised to wait for it */
+    bool urgent;          /* the background thread should not leave it to occasional waiters */
+    bool is_delegated;    /* the caller does all the work, and the engine only keeps the order */
+    bool is_step;         /* a step of another collective, which takes no number of its own */
+    bool has_callbacks;   /* see `engine_add_callback` */
+    bool orphan;          /* the rest of a cancelled send; the engine frees it */
+    bool started;         /* its inputs have been packed */
+    bool has_late_writer; /* it has failed, and a stopped peer may yet write to its arrays */
     uint64_t number; /* counts the group's collectives, from 1, in the order in which they start */
     list queue;      /* in the collective queue, a send queue, or among the posted receives */
     list report;     /* in one of the engine's completion queues */

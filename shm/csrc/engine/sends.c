@@ -25,7 +25,7 @@ static bool peer_has_read_all(engine *e, int to)
  * ours, wins only if this rank has a message of its own to read meanwhile. */
 static bool locate_payload(engine *e, message *m, payload_location *location)
 {
-    if (m->header.bytes < e->tuning.direct_from || m->peer == e->control.rank)
+    if (m->header.bytes < e->tuning.direct_from || m->peer == e->control.rank || m->parts)
         return false;
     bool is_receiving = !set_is_empty(&e->matcher.wanted) || e->matcher.posted_for_any ||
                         !set_is_empty(&e->reading);
@@ -50,7 +50,7 @@ static bool write_header(engine *e, request *r, waiter *w)
     size_t room = sizeof m->header + sizeof location;
     if (ring_room(&e->rings, m->peer, EAGER, room) < room)
         return false;
-    if (m->header.lane == EXTERNAL) {
+    if (m->header.lane == SOCKET) {
         c->backlog = (peer_has_read_all(e, m->peer) ? 0 : c->backlog) + m->header.bytes;
         m->needs_receipt = c->backlog > BACKLOG_BYTES;
     } else {
@@ -61,9 +61,9 @@ static bool write_header(engine *e, request *r, waiter *w)
         unblock_for(w, m->header.bytes);
         staging_pack(r->staged);
     }
-    ring_write(&e->rings, m->peer, EAGER, &m->header, sizeof m->header);
+    ring_write(&e->rings, m->peer, EAGER, &m->header, sizeof m->header, false);
     if (m->header.lane == DIRECT)
-        ring_write(&e->rings, m->peer, EAGER, &location, sizeof location);
+        ring_write(&e->rings, m->peer, EAGER, &location, sizeof location, false);
     return m->header_sent = true;
 }
 
@@ -81,17 +81,28 @@ static bool was_read_directly(engine *e, message *m)
     return true;
 }
 
+/* The next bytes of the payload, as far as they are contiguous. There must be some. */
+static piece unsent_run(message *m)
+{
+    if (!m->parts)
+        return (piece){m->data + m->moved, m->header.bytes - m->moved};
+    while (m->moved == m->part_start + m->parts->bytes)
+        m->part_start += m->parts++->bytes;
+    size_t done = m->moved - m->part_start;
+    return (piece){m->parts->data + done, m->parts->bytes - done};
+}
+
 static size_t write_payload(engine *e, message *m, waiter *w)
 {
-    size_t rest = bytes_in_ring(&m->header) - m->moved;
-    if (!rest)
+    if (m->moved == bytes_in_ring(&m->header))
         return 0;
-    size_t wanted = smaller(rest, step_bytes(e, &m->header));
+    piece run = unsent_run(m);
+    size_t wanted = smaller(run.bytes, step_bytes(e, &m->header));
     size_t bytes = ring_room(&e->rings, m->peer, m->header.lane, wanted);
     if (!bytes)
         return 0;
     unblock_for(w, m->header.bytes);
-    ring_write(&e->rings, m->peer, m->header.lane, m->data + m->moved, bytes);
+    ring_write(&e->rings, m->peer, m->header.lane, run.data, bytes, is_long(e, &m->header));
     m->moved += bytes;
     return bytes;
 }
@@ -176,9 +187,9 @@ static void drop_hopeless_orphans(engine *e)
 
 /* Called when nothing has moved for a while, whatever the rank waits for. It then takes in messages
  * that it has not asked for from the ranks whose sends to it are stuck, since they may be holding
- * up what it awaits. It takes INTAKE_BYTES from each, and any amount from those that its own sends
- * wait for, directly or through other stuck senders. Of the ranks in such a cycle, the last to get
- * stuck sees all of it. */
+ * up what it awaits. It takes INTAKE_BYTES from each, and any amount from those that are leaving,
+ * or that its own sends wait for, directly or through other stuck senders. Of the ranks in such a
+ * cycle, the last to get stuck sees all of it. */
 void sends_stall(engine *e)
 {
     if (!e->rings.size)
@@ -226,7 +237,13 @@ static void orphan_send(engine *e, request *r)
     orphan->message.data = (char *)(orphan + 1);
     orphan->message.header.bytes = rest;
     orphan->message.moved = 0;
-    copy(orphan->message.data, r->message.data + r->message.moved, rest);
+    orphan->message.parts = NULL;
+    for (char *to = orphan->message.data; r->message.moved < r->message.header.bytes;) {
+        piece run = unsent_run(&r->message);
+        copy(to, run.data, run.bytes);
+        to += run.bytes;
+        r->message.moved += run.bytes;
+    }
     list_insert_before(&r->queue, &orphan->queue);
     e->background++;
     wake_idle_thread(e);
@@ -246,10 +263,14 @@ void sends_cancel(engine *e, request *r)
     note_if_all_sent(e, m->peer);
 }
 
+void sends_abort_to(engine *e, int to)
+{
+    abort_each(e, &e->channels[to].sends);
+    stop_sending(e, to);
+}
+
 void sends_abort(engine *e)
 {
-    FOR_EACH_RANK (to, &e->sending) {
-        abort_each(e, &e->channels[to].sends);
-        stop_sending(e, to);
-    }
+    FOR_EACH_RANK (to, &e->sending)
+        sends_abort_to(e, to);
 }

@@ -112,13 +112,15 @@ static void swap_byte_order(const staging *s)
     }
 }
 
-void staging_pack(staging *chain)
+/* The oldest comes first, since a later one may be a copy of it. */
+void staging_pack(staging *s)
 {
-    for (staging *s = chain; s; s = s->next) {
-        if (s->mode & READ && s->bytes) {
-            move_rows(s, pack_row, 0, s->array, s->copy);
-            swap_byte_order(s);
-        }
+    if (!s)
+        return;
+    staging_pack(s->next);
+    if (s->mode & READ && s->bytes) {
+        move_rows(s, pack_row, 0, s->array, s->copy);
+        swap_byte_order(s);
     }
 }
 

@@ -1,9 +1,8 @@
 #include "kernels/copy.h"
 
-#include <stdint.h>
 #include <string.h>
 
-#include "core/tuning.h"
+#include "base/tuning.h"
 #include "kernels/vector.h"
 
 #if HAVE_AVX2
@@ -32,7 +31,7 @@ DEFINE_COPY(stream_avx2, _mm256_stream_si256)
 void copy(char *to, const char *from, size_t bytes)
 {
 #if HAVE_AVX2
-    if (bytes >= COPY_LOOP_FROM && use_avx2) {
+    if (bytes >= COPY_LOOP_FROM && use_vectors) {
         copy_avx2(to, from, bytes);
         return;
     }
@@ -44,11 +43,22 @@ void copy(char *to, const char *from, size_t bytes)
 void copy_streaming(char *to, const char *from, size_t bytes)
 {
 #if HAVE_AVX2
-    if (bytes >= COPY_LOOP_FROM && use_avx2) {
+    if (bytes >= COPY_LOOP_FROM && use_vectors) {
         stream_avx2(to, from, bytes);
         _mm_sfence(); /* streaming stores are not ordered by a later release */
         return;
     }
 #endif
     copy(to, from, bytes);
+}
+
+bool is_rep_movsb_slow(uintptr_t to, uintptr_t from)
+{
+#if HAVE_AVX2
+    size_t distance = (to - from) % 4096;
+    return distance && distance < 32 && __builtin_cpu_is("amd");
+#else
+    (void)to, (void)from;
+    return false;
+#endif
 }

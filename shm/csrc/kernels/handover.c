@@ -1,8 +1,8 @@
 #include "kernels/handover.h"
 
+#include "base/clock.h"
+#include "base/tuning.h"
 #include "kernels/copy.h"
-#include "core/tuning.h"
-#include "core/wait.h"
 
 enum {
     TRIAL_EVERY = 128, /* copies; a trial of the slower way costs up to three */
@@ -14,7 +14,7 @@ static const float STREAMING_HANDICAP = 1.75f;
 /* One interrupted copy must not look like a change of cores. */
 static const float MOST_GROWTH = 1.25f;
 
-void hand_over(handover *h, char *to, const char *from, size_t bytes)
+static void copy_timed(copy_timings *h, float handicap, char *to, const char *from, size_t bytes)
 {
     if (bytes < COPY_TIMED_FROM) {
         copy(to, from, bytes);
@@ -26,5 +26,15 @@ void hand_over(handover *h, char *to, const char *from, size_t bytes)
     float cost = (float)(clock_ns() - start) / bytes, *known = &h->ns_per_byte[streaming];
 
     *known = trial || !*known || cost < *known * MOST_GROWTH ? cost : *known * MOST_GROWTH;
-    h->streaming = h->ns_per_byte[1] && h->ns_per_byte[0] > h->ns_per_byte[1] * STREAMING_HANDICAP;
+    h->streaming = h->ns_per_byte[1] && h->ns_per_byte[0] > h->ns_per_byte[1] * handicap;
+}
+
+void hand_over(handover *h, char *to, const char *from, size_t bytes)
+{
+    copy_timed(&h->usual, STREAMING_HANDICAP, to, from, bytes);
+}
+
+void hand_over_one_way(handover *h, char *to, const char *from, size_t bytes)
+{
+    copy_timed(&h->one_way, 1, to, from, bytes);
 }

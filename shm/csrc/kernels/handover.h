@@ -10,11 +10,19 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* One for each writer. A zeroed one is ready for use. */
 typedef struct {
     bool streaming;
     unsigned copies;
     float ns_per_byte[2]; /* through the cache, and past it */
+} copy_timings;
+
+/* One for each writer. A zeroed one is ready for use. */
+typedef struct {
+    copy_timings usual, one_way;
 } handover;
 
 void hand_over(handover *, char *to, const char *from, size_t bytes);
+
+/* For a step of a one-way transfer that is too long for the cache. The writer then reads from main
+ * memory and is the slower side, so it takes the way that is faster for itself. */
+void hand_over_one_way(handover *, char *to, const char *from, size_t bytes);

@@ -47,6 +47,11 @@ FLOAT_LOOPS(f32, float)
 FLOAT_LOOPS(f64, double)
 FLOAT_LOOPS(long, long double)
 
+/* "Not a time" wins, as in numpy. In MIN it does so by being the least value. */
+#define UNLESS_NAT(expression) ((a == INT64_MIN) | (b == INT64_MIN) ? INT64_MIN : (expression))
+COMBINE(max_time, int64_t, UNLESS_NAT(a > b ? a : b))
+COMBINE(sum_time, int64_t, UNLESS_NAT((int64_t)((uint64_t)a + b)))
+
 #define INTEGER_ROW(sign, bits)                                                                    \
     {{[SUM] = NAMED(sum_i##bits), [PRODUCT] = NAMED(product_i##bits),                              \
       [MIN] = NAMED(min_##sign##bits), [MAX] = NAMED(max_##sign##bits),                            \
@@ -80,6 +85,8 @@ static const loops NAMED(table)[ELEMENTS] = {
     [COMPLEX64] = COMPLEX_ROW(f32),
     [COMPLEX128] = COMPLEX_ROW(f64),
     [COMPLEX_LONG] = COMPLEX_ROW(long),
+    [DATETIME] = {{[MIN] = NAMED(min_i64), [MAX] = NAMED(max_time)}, NULL},
+    [TIMEDELTA] = {{[SUM] = NAMED(sum_time), [MIN] = NAMED(min_i64), [MAX] = NAMED(max_time)}, NULL},
 };
 
 #undef TARGET

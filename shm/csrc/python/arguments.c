@@ -1,6 +1,8 @@
 #include "python/arguments.h"
 
-PyObject *ask(const call *c, const char *check, const char *format, ...)
+#include "python/mapping.h"
+
+PyObject *ask(const call *c, PyObject *check, const char *format, ...)
 {
     va_list rest;
     va_start(rest, format);
@@ -8,10 +10,7 @@ PyObject *ask(const call *c, const char *check, const char *format, ...)
     va_end(rest);
     PyObject *first = others ? PyTuple_Pack(1, c->request->operation) : NULL;
     PyObject *arguments = first ? PySequence_Concat(first, others) : NULL;
-    PyObject *function =
-        arguments ? PyObject_GetAttrString(c->request->engine->checks, check) : NULL;
-    PyObject *answer = function ? PyObject_Call(function, arguments, NULL) : NULL;
-    Py_XDECREF(function);
+    PyObject *answer = arguments ? PyObject_Call(check, arguments, NULL) : NULL;
     Py_XDECREF(arguments);
     Py_XDECREF(first);
     Py_XDECREF(others);
@@ -34,6 +33,9 @@ static bool view_directly(call *c, PyObject *object, access_mode mode, array_vie
     } else {
         if (!is_tensor(object))
             return false;
+        if (!c->request->has_tensors && may_be_traced() &&
+            !succeeded(ASK(c, check_not_traced, "()")))
+            return false;
         c->request->has_tensors = true;
         if (!view_tensor(object, view))
             return false;
@@ -44,20 +46,20 @@ static bool view_directly(call *c, PyObject *object, access_mode mode, array_vie
     return false;
 }
 
-static bool view_through_python(call *c, PyObject *object, label l, access_mode mode,
-                                array_view *view)
+/* Returns the numpy array that has been viewed in the object's place, which the request keeps. */
+static PyObject *view_through_python(call *c, PyObject *object, label l, access_mode mode,
+                                     array_view *view)
 {
     Request *r = c->request;
     if (PyErr_Occurred() || (!r->views && !(r->views = PyList_New(0))))
-        return false;
-    PyObject *converted =
-        ask(c, "array", "(NON)", text_of(l), object, PyBool_FromLong(mode & WRITE));
+        return NULL;
+    PyObject *converted = ASK(c, array, "(NON)", text_of(l), object, PyBool_FromLong(mode & WRITE));
     bool viewed =
         converted && PyList_Append(r->views, converted) == 0 && view_ndarray(converted, mode, view);
     Py_XDECREF(converted);
     if (!viewed && !PyErr_Occurred())
         PyErr_SetString(PyExc_TypeError, "checks.array() must return a usable numpy array");
-    return viewed;
+    return viewed ? converted : NULL;
 }
 
 static void measure(const array_layout *layout, array *a)
@@ -87,7 +89,7 @@ static bool take_view(call *c, PyObject *object, label l, access_mode mode, arra
         c->dtype = view->dtype;
         c->item_bytes = view->layout.item_bytes;
     } else if (view->dtype != c->dtype) {
-        return REFUSE(c, "refuse_dtype", "(NOO)", text_of(l), object, c->sample);
+        return REFUSE(c, refuse_dtype, "(NOO)", text_of(l), object, c->sample);
     }
     measure(&view->layout, a);
     if (!c->reducing)
@@ -103,19 +105,50 @@ static bool take_view(call *c, PyObject *object, label l, access_mode mode, arra
 bool take_array(call *c, PyObject *object, label l, access_mode mode, array *a)
 {
     array_view view;
-    if (!view_directly(c, object, mode, &view) && !view_through_python(c, object, l, mode, &view))
+    PyObject *viewed = object;
+    if (!view_directly(c, object, mode, &view) &&
+        !(viewed = view_through_python(c, object, l, mode, &view)))
         return false;
     bool taken = take_view(c, object, l, mode, &view, a);
+    if (taken && mode & WRITE && a->piece.bytes && c->request->request.kind == COLLECTIVE)
+        c->writes_shared |= may_be_shared(viewed, view.layout.data);
     Py_XDECREF(view.dtype_info);
     return taken;
 }
 
+static int by_address(const void *a, const void *b)
+{
+    uintptr_t first = (uintptr_t)((const piece *)a)->data,
+              second = (uintptr_t)((const piece *)b)->data;
+    return (first > second) - (first < second);
+}
+
+int sort_pieces(piece *sorted, const piece *pieces, int count)
+{
+    int kept = 0;
+    bool is_sorted = true; /* as the parts of one array are */
+    for (int i = 0; i < count; i++) {
+        if (pieces[i].bytes) {
+            is_sorted &= !kept || by_address(&sorted[kept - 1], &pieces[i]) <= 0;
+            sorted[kept++] = pieces[i];
+        }
+    }
+    if (!is_sorted)
+        qsort(sorted, kept, sizeof *sorted, by_address);
+    return kept;
+}
+
 static bool may_overlap(const array *arrays, int count)
 {
-    for (int i = 0; i < count; i++)
-        for (int j = 0; j < i; j++)
-            if (arrays[i].staged || arrays[j].staged || overlap(arrays[i].piece, arrays[j].piece))
-                return true;
+    piece pieces[count];
+    for (int i = 0; i < count; i++) {
+        if (arrays[i].staged)
+            return count > 1;
+        pieces[i] = arrays[i].piece;
+    }
+    for (int i = sort_pieces(pieces, pieces, count) - 1; i > 0; i--)
+        if (overlap(pieces[i - 1], pieces[i]))
+            return true;
     return false;
 }
 
@@ -126,7 +159,7 @@ bool take_list(call *c, PyObject *values, const char *name, access_mode mode, Py
     if ((PyList_Check(values) || PyTuple_Check(values)) && Py_SIZE(values) == e->size)
         *kept = PySequence_Tuple(values);
     else
-        *kept = ask(c, "rows", "(sOli)", name, values, e->global_ranks[e->rank], e->size);
+        *kept = ASK(c, rows, "(sOli)", name, values, e->global_ranks[e->rank], e->size);
     if (!*kept)
         return false;
     if (!PyTuple_Check(*kept) || PyTuple_GET_SIZE(*kept) != e->size)
@@ -135,7 +168,7 @@ bool take_list(call *c, PyObject *values, const char *name, access_mode mode, Py
         if (!take_array(c, PyTuple_GET_ITEM(*kept, i), (label){name, i}, mode, &arrays[i]))
             return false;
     return !(mode & WRITE) || !may_overlap(arrays, e->size) ||
-           succeeded(ask(c, "check_disjoint", "(sO)", name, *kept));
+           succeeded(ASK(c, check_disjoint, "(sO)", name, *kept));
 }
 
 /* ---- Ranks ---- */
@@ -149,8 +182,8 @@ int take_rank(Engine *e, const char *name, PyObject *global_rank, PyObject *grou
         if (e->global_ranks[rank] == number)
             return rank;
 
-    PyObject *answer = PyObject_CallMethod(e->checks, "group_rank", "OsOO", e->global_ranks_tuple,
-                                           name, global_rank, group_rank);
+    PyObject *answer = PyObject_CallFunction(e->checks.group_rank, "OsOO", e->global_ranks_tuple,
+                                             name, global_rank, group_rank);
     number = answer ? exact_int(answer) : -1;
     Py_XDECREF(answer);
     if (answer && (number < 0 || number >= e->size))

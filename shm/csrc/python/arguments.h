@@ -15,6 +15,7 @@ typedef struct {
     element element;
     uint64_t dtype;
     size_t item_bytes;
+    bool writes_shared; /* an output lies in memory that other processes may write to */
 } call;
 
 /* One array, as contiguous bytes: its own if possible, and otherwise a staged copy's. */
@@ -42,11 +43,15 @@ uint64_t rows_hash(const array *, int64_t rows);
 /* Takes one array for each rank, and leaves a tuple of them in `*kept`. */
 bool take_list(call *, PyObject *, const char *name, access_mode, PyObject **kept, array *);
 
+/* Copies the pieces that are not empty, in the order of their addresses. Returns how many. */
+int sort_pieces(piece *sorted, const piece *, int count);
+
 /* The group rank that a pair of arguments such as `src` and `group_src` names. */
 int take_rank(Engine *, const char *name, PyObject *global_rank, PyObject *group_rank);
 
-/* Calls `checks.<check>(operation, ...)`, with the rest built from a format in parentheses. */
-PyObject *ask(const call *, const char *check, const char *format, ...);
+/* Calls a check with the operation's name, and with the arguments of a format in parentheses. */
+PyObject *ask(const call *, PyObject *check, const char *format, ...);
+#define ASK(c, check, ...) ask(c, (c)->request->engine->checks.check, __VA_ARGS__)
 
 /* The same for a check that must raise. */
-#define REFUSE(...) (succeeded(ask(__VA_ARGS__)), false)
+#define REFUSE(...) (succeeded(ASK(__VA_ARGS__)), false)

@@ -24,7 +24,7 @@ static const element native_elements[NPY_HALF + 1] = {
 
 static bool describe_other_dtype(PyArray_Descr *dtype, array_view *view)
 {
-    static PyObject *module;
+    static PyObject *_Atomic module;
     if (!module && !(module = PyImport_ImportModule("shm.dtypes")))
         return false;
     view->dtype_info = PyObject_CallMethod(module, "describe", "O", dtype);

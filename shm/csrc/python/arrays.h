@@ -6,11 +6,15 @@
 #include "engine/staging.h"
 #include "kernels/reduce.h"
 
-/* A bijection in each argument, so calls that differ in one value never collide. */
+/* Output number `hash + 1` of SplitMix64 (Steele, Lea and Flood, 2014), seeded with `value`. Every
+ * bit of either argument reaches every bit of the result, and their order matters. It is a
+ * bijection in each, so calls that differ in one value never collide. */
 static inline uint64_t mix(uint64_t hash, uint64_t value)
 {
-    hash = (hash ^ value) * 0x9e3779b97f4a7c15;
-    return (hash ^ hash >> 32) + 1;
+    uint64_t z = value + (hash + 1) * 0x9e3779b97f4a7c15;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return z ^ z >> 31;
 }
 
 /* Valid while the object that it describes is unchanged. */

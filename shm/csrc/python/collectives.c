@@ -37,24 +37,32 @@ static PyObject *run_and_return(Request *r)
 
 /* ---- On arrays ---- */
 
-/* A rank's own piece may already be in place. Any other overlap would overwrite unsent bytes. */
-static bool would_be_overwritten(const plan *p, const Engine *e, int to)
+/* The receives do not overlap each other, and are sorted by address. */
+static bool overlaps_any(piece sent, const piece *receives, int count)
 {
-    piece sent = p->sends[to];
-    for (int from = 0; sent.bytes && from < e->size; from++) {
-        piece target = p->receives[from];
-        bool in_place = to == e->rank && from == e->rank && sent.data == target.data;
-        if (!in_place && overlap(sent, target))
-            return true;
+    int low = 0, high = count; /* to find the first that ends after `sent` starts */
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (receives[middle].data + receives[middle].bytes <= sent.data)
+            low = middle + 1;
+        else
+            high = middle;
     }
-    return false;
+    return low < count && overlap(sent, receives[low]);
 }
 
+/* A rank's own piece may already be in place. Any other overlap would overwrite unsent bytes. */
 static bool protect_inputs(Request *r)
 {
     plan *p = &r->request.plan;
-    for (int to = 0; to < r->engine->size; to++) {
-        if (!would_be_overwritten(p, r->engine, to))
+    int rank = r->engine->rank, size = r->engine->size;
+    piece receives[size], own = p->receives[rank];
+    int count = sort_pieces(receives, p->receives, size);
+    for (int to = 0; to < size; to++) {
+        piece sent = p->sends[to];
+        bool in_place = to == rank && sent.data == own.data && sent.bytes <= own.bytes;
+        if (!sent.bytes ||
+            (!p->scaled_pieces && (in_place || !overlaps_any(sent, receives, count))))
             continue;
         array_layout bytes = {.data = p->sends[to].data, .item_bytes = p->sends[to].bytes};
         if (!(p->sends[to].data = staging_add(&r->request.staged, &bytes, READ)))
@@ -67,7 +75,7 @@ typedef struct {
     const char *name;
     int number, arguments;
     bool (*planner)(call *, PyObject *const *);
-    PyObject *operation;
+    PyObject *_Atomic operation;
 } collective;
 
 static inline PyObject *start(Engine *self, collective *kind, PyObject *const *args,
@@ -87,8 +95,9 @@ static inline PyObject *start(Engine *self, collective *kind, PyObject *const *a
         Py_DECREF(r);
         return NULL;
     }
-    p->signature = mix(p->signature, c.reducing ? c.element : c.dtype);
-    p->largest = plan_largest_sent(p, self->rank, self->size);
+    p->signature = mix(p->signature, c.reducing && c.element < DATETIME ? c.element : c.dtype);
+    p->caveats = c.writes_shared && self->size > 1 ? WRITES_SHARED : 0;
+    plan_measure(p, self->size);
     r->element = c.element;
     return run_and_return(r);
 }
@@ -127,6 +136,7 @@ static Request *new_strings(Engine *self, PyObject *operation, PyObject *string)
         r->arguments[1] = Py_NewRef(string);
         p->of_strings = true;
         p->sends[self->rank] = (piece){PyBytes_AS_STRING(string), PyBytes_GET_SIZE(string)};
+        plan_measure(p, self->size);
     }
     return r;
 }
@@ -170,15 +180,26 @@ static piece string_of(const Request *r, int rank)
     return rank == r->engine->rank ? p->sends[rank] : p->receives[rank];
 }
 
+/* The fields of a `Route`; see zmqdist/process_group/object_exchange.py. */
+enum { OPERATION, SENDER, RECEIVES, IS_DIVIDED, REST, ROUTE_FIELDS };
+
+static PyObject *value_from(Request *r, int rank, bool is_divided)
+{
+    PyObject *value = plain_decode(string_of(r, rank));
+    if (value && is_divided)
+        Py_SETREF(value, PySequence_GetItem(value, r->engine->rank));
+    return value;
+}
+
 /* The values of the ranks from `first` up to `end` as a tuple, or all the strings as a list. */
-static PyObject *values_or_strings(Request *r, int first, int end)
+static PyObject *values_or_strings(Request *r, int first, int end, bool is_divided)
 {
     for (int rank = first; rank < end; rank++)
         if (!is_plain_string(string_of(r, rank)))
             return request_strings(r);
     PyObject *values = PyTuple_New(end - first);
     for (int rank = first; values && rank < end; rank++) {
-        PyObject *value = plain_decode(string_of(r, rank));
+        PyObject *value = value_from(r, rank, is_divided);
         PyTuple_SET_ITEM(values, rank - first, value);
         if (!value)
             Py_CLEAR(values);
@@ -186,24 +207,28 @@ static PyObject *values_or_strings(Request *r, int first, int end)
     return values;
 }
 
-PyObject *call_all_gather_plain(Engine *self, PyObject *const *args, Py_ssize_t given)
+PyObject *call_exchange_plain(Engine *self, PyObject *const *args, Py_ssize_t given)
 {
-    if (!takes_arguments("all_gather_plain", given, 4, 4))
+    if (!takes_arguments("exchange_plain", given, 2, 2))
         return NULL;
-    long root = exact_int(args[2]);
-    bool everyone = root < 0 || root >= self->size;
-    PyObject *string = everyone || root == self->rank
+    if (!PyTuple_Check(args[0]) || PyTuple_GET_SIZE(args[0]) < ROUTE_FIELDS)
+        return PyErr_Format(PyExc_TypeError, "expected a route");
+    PyObject *const *route = &PyTuple_GET_ITEM(args[0], 0);
+    long sender = exact_int(route[SENDER]);
+    bool from_all = sender < 0 || sender >= self->size;
+    PyObject *string = from_all || sender == self->rank
                            ? plain_encode(args[1], self->core.control.mailbox_bytes)
-                           : PyBytes_FromStringAndSize("N", 1);
+                           : PyBytes_FromStringAndSize(NULL, 0);
     if (!string)
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    Request *r = new_checked_strings(self, args[0], string, args[3]);
+    Request *r = new_checked_strings(self, route[OPERATION], string, route[REST]);
     Py_DECREF(string);
+    int first = from_all ? 0 : sender, end = from_all ? self->size : sender + 1;
     PyObject *result = NULL;
     if (r && run(r) && request_check(r))
-        result = r->result  ? Py_NewRef(r->result)
-                 : everyone ? values_or_strings(r, 0, self->size)
-                            : values_or_strings(r, root, root + 1);
+        result = r->result ? Py_NewRef(r->result)
+                           : values_or_strings(r, first, route[RECEIVES] == Py_True ? end : first,
+                                               route[IS_DIVIDED] == Py_True);
     Py_XDECREF(r);
     return result;
 }
@@ -232,6 +257,6 @@ PyObject *call_run_task(Engine *self, PyObject *const *args, Py_ssize_t given)
     if (!r)
         return NULL;
     r->task = Py_NewRef(args[1]);
-    r->request.external = r->request.is_step = true;
+    r->request.is_delegated = r->request.is_step = true;
     return run_and_return(r);
 }

@@ -5,114 +5,30 @@
 
 /* ---- Construction ---- */
 
-typedef struct {
-    Py_ssize_t mailbox, slot, eager_ring, bulk_ring;
-    unsigned int first_round;
-    int fd, fan_in;
-} sizes;
-
-static bool take_ranks(Engine *self)
+static bool find_callbacks(Engine *self, PyObject *checks)
 {
-    Py_ssize_t size = PyTuple_GET_SIZE(self->global_ranks_tuple);
-    if ((size > MAX_RANKS && !self->external) || self->rank < 0 || self->rank >= size)
-        return PyErr_Format(PyExc_ValueError, "there is no rank %d among %zd (at most %d)",
-                            self->rank, size, MAX_RANKS);
-    if (!(self->global_ranks = PyMem_Calloc(size, sizeof(long))))
-        return PyErr_NoMemory();
-    self->size = size;
-    for (int i = 0; i < size && !PyErr_Occurred(); i++)
-        self->global_ranks[i] = PyLong_AsLong(PyTuple_GET_ITEM(self->global_ranks_tuple, i));
-    return !PyErr_Occurred();
-}
-
-static bool is_ring_size(Py_ssize_t bytes, Py_ssize_t room)
-{
-    return bytes >= LINE && bytes <= room && (bytes & (bytes - 1)) == 0;
-}
-
-static const char *problem_with(const Engine *self, int size, const sizes *s)
-{
-    bool slots_unused = self->core.tuning.external_below == (size_t)PY_SSIZE_T_MAX;
-    Py_ssize_t room = self->memory.len;
-    if (s->mailbox < 0 || s->slot < 0 || s->mailbox % GRAIN || s->slot % GRAIN)
-        return "mailbox_bytes and slot_bytes must be multiples of 32";
-    if (!slots_unused && (s->slot < s->mailbox || s->slot < size * GRAIN))
-        return "a slot must hold a mailbox, and 32 bytes for each rank";
-    if (s->mailbox > room || s->slot > room ||
-        (size_t)room < control_bytes(size, s->mailbox, s->slot))
-        return "the memory is smaller than board_bytes() asks for";
-    if ((uintptr_t)self->memory.buf % LINE)
-        return "the memory must be aligned to 128 bytes";
-    if (s->fan_in < 0 || s->fan_in == 1)
-        return "fan_in must be 0, or at least 2";
-    if (s->first_round > UINT32_MAX - 2) /* an unused mailbox reads as arrived at round 0 */
-        return "first_round must leave two rounds before the counter wraps";
-    if (s->eager_ring &&
-        (!is_ring_size(s->eager_ring, room) || !is_ring_size(s->bulk_ring, room) ||
-         (size_t)room < control_bytes(size, s->mailbox, s->slot) +
-                            rings_bytes(size, s->eager_ring) + (size_t)size * size * s->bulk_ring))
-        return "the rings' sizes must be powers of two that fit the memory";
-    return NULL;
-}
-
-/* The memory holds the control block, then the eager rings, and then the bulk rings. */
-static bool lay_out(Engine *self, const sizes *s)
-{
-    int rank = self->external ? 0 : self->rank, size = self->external ? 1 : self->size;
-    const char *problem = problem_with(self, size, s);
-    if (problem)
-        return PyErr_Format(PyExc_ValueError, "%s", problem);
-    engine *core = &self->core;
-    char *memory = self->memory.buf;
-    core->control = control_at(memory, rank, size, s->mailbox, s->slot, s->first_round);
-    core->control.fan_in = size > s->fan_in ? s->fan_in : 0;
-    if (s->eager_ring)
-        rings_init(&core->rings, memory, s->fd, control_bytes(size, s->mailbox, s->slot), rank,
-                   size, s->eager_ring, s->bulk_ring);
-    engine_init(core);
-    return true;
+#define FIND_HOOK(name) (self->hooks.name = PyObject_GetAttrString(self->owner, #name)) &&
+#define FIND_CHECK(name) (self->checks.name = PyObject_GetAttrString(checks, #name)) &&
+    return HOOKS(FIND_HOOK) CHECKS(FIND_CHECK) true;
 }
 
 static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
-    static char *keywords[] = {"memory",         "rank",        "global_ranks",
-                               "hooks",          "checks",      "mailbox_bytes",
-                               "slot_bytes",     "work_type",   "eager_bytes",
-                               "bulk_bytes",     "eager_limit", "fd",
-                               "external_below", "slice_from",  "stream_from",
-                               "oversubscribed", "first_round", "traced",
-                               "external",       "direct_from", "kernel_from",
-                               "fan_in",         NULL};
+    static char *keywords[] = {"memory", "settings", "hooks", "checks", "work_type", NULL};
     Engine *self = import_numpy() ? (Engine *)type->tp_alloc(type, 0) : NULL;
     if (!self)
         return NULL;
-    engine *core = &self->core;
-    PyObject *ranks, *hooks, *checks, *work_type = (PyObject *)&request_type;
-    sizes s = {0};
-    int oversubscribed = 0, traced = 0, external = 0;
-    core->tuning = (tuning){0, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX};
+    PyObject *settings, *hooks, *checks, *work_type;
     list_init(&self->frames);
     list_init(&self->pending);
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "w*iO!OOnn|$O!nnninnnpIppnni:Engine", keywords, &self->memory,
-            &self->rank, &PyTuple_Type, &ranks, &hooks, &checks, &s.mailbox, &s.slot, &PyType_Type,
-            &work_type, &s.eager_ring, &s.bulk_ring, &core->eager_limit, &s.fd,
-            &core->tuning.external_below, &core->tuning.slice_from, &core->tuning.stream_from,
-            &oversubscribed, &s.first_round, &traced, &external, &core->tuning.direct_from,
-            &core->tuning.kernel_from, &s.fan_in)) {
-        Py_DECREF(self);
-        return NULL;
+    if (PyArg_ParseTupleAndKeywords(args, kwargs, "w*OOOO!:Engine", keywords, &self->memory,
+                                    &settings, &hooks, &checks, &PyType_Type, &work_type)) {
+        self->owner = Py_NewRef(hooks);
+        self->work_type = (PyTypeObject *)Py_NewRef(work_type);
+        if (!PyType_IsSubtype(self->work_type, &request_type))
+            PyErr_SetString(PyExc_TypeError, "work_type must be a subclass of Request");
     }
-    self->global_ranks_tuple = Py_NewRef(ranks);
-    self->hooks = Py_NewRef(hooks);
-    self->checks = Py_NewRef(checks);
-    self->work_type = (PyTypeObject *)Py_NewRef(work_type);
-    self->traced = traced;
-    self->external = external;
-    core->oversubscribed = oversubscribed;
-    if (!PyType_IsSubtype(self->work_type, &request_type))
-        PyErr_SetString(PyExc_TypeError, "work_type must be a subclass of Request");
-    if (PyErr_Occurred() || !take_ranks(self) || !lay_out(self, &s))
+    if (PyErr_Occurred() || !find_callbacks(self, checks) || !apply_settings(self, settings))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -124,12 +40,17 @@ void engine_release_memory(Engine *self)
     if (self->memory.obj && self->core.control.size && !self->forked)
         engine_destroy(&self->core);
     PyBuffer_Release(&self->memory);
+    PyBuffer_Release(&self->wide_memory);
+    PyBuffer_Release(&self->wide_state);
 }
 
 static int engine_traverse(Engine *self, visitproc visit, void *arg)
 {
-    Py_VISIT(self->hooks);
-    Py_VISIT(self->checks);
+#define VISIT_HOOK(name) Py_VISIT(self->hooks.name);
+#define VISIT_CHECK(name) Py_VISIT(self->checks.name);
+    HOOKS(VISIT_HOOK)
+    CHECKS(VISIT_CHECK)
+    Py_VISIT(self->owner);
     Py_VISIT(self->work_type);
     return 0;
 }
@@ -138,8 +59,11 @@ static void engine_dealloc(Engine *self)
 {
     PyObject_GC_UnTrack(self);
     engine_release_memory(self);
-    Py_XDECREF(self->hooks);
-    Py_XDECREF(self->checks);
+#define DROP_HOOK(name) Py_XDECREF(self->hooks.name);
+#define DROP_CHECK(name) Py_XDECREF(self->checks.name);
+    HOOKS(DROP_HOOK)
+    CHECKS(DROP_CHECK)
+    Py_XDECREF(self->owner);
     Py_XDECREF(self->work_type);
     Py_XDECREF(self->global_ranks_tuple);
     PyMem_Free(self->global_ranks);
@@ -163,8 +87,12 @@ static PyObject *engine_method_close(Engine *self, PyObject *Py_UNUSED(none))
     return PyBool_FromLong(!self->users);
 }
 
+/* In a forked child, where the critical section may belong to a thread that is gone. */
 static PyObject *engine_method_disown(Engine *self, PyObject *Py_UNUSED(none))
 {
+#ifdef Py_GIL_DISABLED
+    (void)UNLOCKED(self->ob_base.ob_mutex = (PyMutex){0});
+#endif
     self->forked = true;
     Py_RETURN_NONE;
 }
@@ -192,9 +120,15 @@ static PyObject *ranks_that(const Engine *self, bool (*condition)(const control 
     return list_of(&ranks);
 }
 
+static bool is_done_with_this_rank(const control *c, int rank)
+{
+    return has_left(c, rank) ||
+           (is_leaving(c, rank) && !shared_set_has(c->statuses[rank].blocked_on, c->rank));
+}
+
 static PyObject *engine_method_left(Engine *self, PyObject *Py_UNUSED(none))
 {
-    return ranks_that(self, has_left);
+    return ranks_that(self, is_done_with_this_rank);
 }
 
 static PyObject *engine_method_died(Engine *self, PyObject *Py_UNUSED(none))
@@ -235,7 +169,7 @@ static PyObject *engine_method_head(Engine *self, PyObject *Py_UNUSED(none))
 {
     if (!refuse_if_forked(self))
         return NULL;
-    /* The GIL keeps the head alive even if it finishes now, since it cannot be settled. */
+    /* The head stays alive even if it finishes now, since no other thread can settle it. */
     engine_status status = engine_inspect(&self->core);
     if (!status.head)
         Py_RETURN_NONE;
@@ -243,29 +177,75 @@ static PyObject *engine_method_head(Engine *self, PyObject *Py_UNUSED(none))
     return Py_BuildValue("NNd", head, list_of(&status.missing), status.stalled_ns * 1e-9);
 }
 
-static PyObject *unfinished(Engine *self, bool collectives)
+static void visit_unfinished(Engine *self, void (*visit)(Request *, void *), void *context)
 {
-    PyObject *found = PyList_New(0);
     list *lists[] = {&self->frames, &self->pending};
     for (int i = 0; i < 2; i++) {
-        for (list *node = lists[i]->next; found && node != lists[i]; node = node->next) {
+        for (list *node = lists[i]->next; node != lists[i]; node = node->next) {
             Request *r = CONTAINER(node, Request, node);
-            if ((r->request.kind == COLLECTIVE) == collectives && state_of(&r->request) != DONE &&
-                PyList_Append(found, (PyObject *)r) < 0)
-                Py_CLEAR(found);
+            if (state_of(&r->request) != DONE)
+                visit(r, context);
         }
     }
-    return found;
 }
 
-static PyObject *engine_method_collectives(Engine *self, PyObject *Py_UNUSED(none))
+typedef struct {
+    Request *first, *most_urgent;
+} queued;
+
+static void note_queued(Request *r, void *context)
 {
-    return unfinished(self, true);
+    queued *q = context;
+    if (r->request.kind != COLLECTIVE || r->request.started)
+        return;
+    if (!q->first)
+        q->first = r;
+    if (r->deadline_ns && (!q->most_urgent || r->deadline_ns < q->most_urgent->deadline_ns))
+        q->most_urgent = r;
+}
+
+static PyObject *engine_method_queued(Engine *self, PyObject *Py_UNUSED(none))
+{
+    queued q = {0};
+    visit_unfinished(self, note_queued, &q);
+    return Py_BuildValue(q.most_urgent ? "[OO]" : q.first ? "[O]" : "[]", q.first, q.most_urgent);
+}
+
+static void note_message(Request *r, void *by_peer)
+{
+    const message *m = &r->request.message;
+    if (r->request.kind == COLLECTIVE || (m->matched && m->received.lane == SOCKET))
+        return;
+    Request **first = (Request **)by_peer + (m->peer - ANY_SOURCE) * 2 + (r->request.kind == SEND);
+    if (!*first)
+        *first = (Request *)Py_NewRef(r);
 }
 
 static PyObject *engine_method_messages(Engine *self, PyObject *Py_UNUSED(none))
 {
-    return unfinished(self, false);
+    int count = 2 * (self->size + 1);
+    PyObject **by_peer = PyMem_Calloc(count, sizeof *by_peer);
+    if (!by_peer)
+        return PyErr_NoMemory();
+    visit_unfinished(self, note_message, by_peer);
+    PyObject *found = PyList_New(0);
+    for (int i = 0; i < count; i++) {
+        if (found && by_peer[i] && PyList_Append(found, by_peer[i]) < 0)
+            Py_CLEAR(found);
+        Py_XDECREF(by_peer[i]);
+    }
+    PyMem_Free(by_peer);
+    return found;
+}
+
+static PyObject *engine_method_drop_sends(Engine *self, PyObject *peer)
+{
+    long to = exact_int(peer);
+    if (to < 0 || to >= self->size)
+        return PyErr_Format(PyExc_ValueError, "expected a group rank");
+    if (!self->forked && !self->closed)
+        engine_drop_sends(&self->core, to);
+    Py_RETURN_NONE;
 }
 
 static PyObject *engine_method_unexpected(Engine *self, PyObject *source)
@@ -289,45 +269,53 @@ static PyObject *engine_method_unexpected(Engine *self, PyObject *source)
 static PyObject *engine_method_try_kernel(Engine *self, PyObject *Py_UNUSED(none))
 {
     engine *core = &self->core;
-    return PyBool_FromLong(self->memory.obj && core->control.size &&
-                           direct_try_kernel(&core->peers, &core->control));
+    if (self->memory.obj)
+        direct_try_kernel(&core->peers, &core->control);
+    Py_RETURN_NONE;
 }
 
 static PyObject *engine_method_carried(Engine *self, PyObject *Py_UNUSED(none))
 {
 #define ROW(transport) self->core.carried[transport].calls, self->core.carried[transport].bytes
-    return Py_BuildValue("(kk)(kk)(kk)(kk)(kk)", ROW(BY_EXTERNAL), ROW(BY_MAILBOX), ROW(BY_SEGMENT),
+    return Py_BuildValue("(kk)(kk)(kk)(kk)(kk)", ROW(BY_SOCKET), ROW(BY_MAILBOX), ROW(BY_SEGMENT),
                          ROW(BY_ARENA), ROW(BY_KERNEL));
 }
 
-#define CALL(name, arguments) {#name, METHOD(call_##name), METH_FASTCALL, NULL},
-#define QUERY(name, flags) {#name, METHOD(engine_method_##name), flags, NULL},
-static PyMethodDef methods[] = {
-    /* clang-format off */
-    COLLECTIVES(CALL)
-    OTHER_CALLS(CALL)
-    QUERY(poll, METH_NOARGS)
-    QUERY(drain, METH_O)
-    QUERY(serve, METH_NOARGS)
-    QUERY(end, METH_NOARGS)
-    QUERY(close, METH_NOARGS)
-    QUERY(disown, METH_NOARGS)
-    QUERY(left, METH_NOARGS)
-    QUERY(died, METH_NOARGS)
-    QUERY(write_record, METH_O)
-    QUERY(read_record, METH_O)
-    QUERY(head, METH_NOARGS)
-    QUERY(collectives, METH_NOARGS)
-    QUERY(messages, METH_NOARGS)
-    QUERY(unexpected, METH_O)
-    QUERY(try_kernel, METH_NOARGS)
-    QUERY(carried, METH_NOARGS)
-    {0},
-    /* clang-format on */
-};
+/* clang-format off */
+#define QUERIES(X)                                                                                 \
+    X(poll, METH_NOARGS) X(drain, METH_O) X(flush, METH_O) X(drop_sends, METH_O)                   \
+    X(serve, METH_NOARGS) X(end, METH_NOARGS) X(close, METH_NOARGS)                                \
+    X(left, METH_NOARGS) X(died, METH_NOARGS) X(write_record, METH_O) X(read_record, METH_O)       \
+    X(head, METH_NOARGS) X(queued, METH_NOARGS) X(messages, METH_NOARGS) X(unexpected, METH_O)     \
+    X(try_kernel, METH_NOARGS) X(carried, METH_NOARGS)
+/* clang-format on */
+
+#define LOCKED_CALL(name, arguments)                                                               \
+    static PyObject *locked_##name(Engine *self, PyObject *const *args, Py_ssize_t given)          \
+    {                                                                                              \
+        return LOCKED(self, call_##name(self, args, given));                                       \
+    }
+#define LOCKED_QUERY(name, flags)                                                                  \
+    static PyObject *locked_##name(Engine *self, PyObject *argument)                               \
+    {                                                                                              \
+        return LOCKED(self, engine_method_##name(self, argument));                                 \
+    }
+COLLECTIVES(LOCKED_CALL)
+OTHER_CALLS(LOCKED_CALL)
+QUERIES(LOCKED_QUERY)
+
+#define QUERY(name, flags) {#name, METHOD(locked_##name), flags, NULL},
+#define CALL(name, arguments) QUERY(name, METH_FASTCALL)
+static PyMethodDef methods[] = {COLLECTIVES(CALL) OTHER_CALLS(CALL) QUERIES(QUERY){
+                                    "disown", METHOD(engine_method_disown), METH_NOARGS, NULL},
+                                {0}};
 
 static PyMemberDef members[] = {
     {"ended", T_BOOL, offsetof(Engine, core.ended), READONLY, NULL},
+    {"reads_through_kernel", T_BOOL, offsetof(Engine, core.peers.kernel_allows), READONLY, NULL},
+    {"rounds", T_UINT, offsetof(Engine, core.control.round), READONLY, NULL},
+    {"bytes_from_other_nodes", T_ULONG, offsetof(Engine, core.control.bytes_from_other_nodes),
+     READONLY, NULL},
     {"collectives_started", T_ULONG, offsetof(Engine, core.started), READONLY, NULL},
     {"messages_started", T_ULONG, offsetof(Engine, core.messages_started), READONLY, NULL},
     {0},
@@ -337,7 +325,7 @@ PyTypeObject engine_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shm._core.Engine",
     .tp_doc = "One rank's collectives and messages in one group. Any thread may use it.\n\n"
               "It keeps the pending requests, and moves them through the group's shared memory.\n"
-              "It is private: shm/_core.pyi documents its arguments, methods and hooks.",
+              "It is private: shm/_core.pyi documents it.",
     .tp_basicsize = sizeof(Engine),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = engine_new,

@@ -3,15 +3,22 @@
 
 static Request *new_message(Engine *self, request_kind kind, bool asynchronous)
 {
-    static PyObject *names[RECEIVE + 1];
+    static PyObject *_Atomic names[RECEIVE + 1];
     if (!names[kind] && !(names[kind] = PyUnicode_InternFromString(kind == SEND ? "send" : "recv")))
         return NULL;
-    if (!self->external && !self->core.rings.size)
+    if (!self->spans_hosts && !self->core.rings.size)
         return (Request *)PyErr_Format(PyExc_RuntimeError, "this engine has no rings for messages");
     Request *r = request_new(self, kind, names[kind], asynchronous);
     if (r)
         r->request.message.is_asynchronous = asynchronous;
     return r;
+}
+
+static bool is_no_peer(PyObject *rank)
+{
+    if (PyLong_CheckExact(rank))
+        return exact_int(rank) == PROC_NULL;
+    return PyArray_IsScalar(rank, SignedInteger) && PyNumber_AsSsize_t(rank, NULL) == PROC_NULL;
 }
 
 static bool take_peer(Request *r, PyObject *const *pair)
@@ -21,11 +28,15 @@ static bool take_peer(Request *r, PyObject *const *pair)
         r->request.message.peer = ANY_SOURCE;
         return true;
     }
+    if (pair[0] == Py_None ? is_no_peer(pair[1]) : pair[1] == Py_None && is_no_peer(pair[0])) {
+        r->request.message.peer = PROC_NULL;
+        return true;
+    }
     r->request.message.peer = take_rank(r->engine, sends ? "dst" : "src", pair[0], pair[1]);
     return r->request.message.peer >= 0;
 }
 
-/* Negative tags are reserved for `send_bytes`. */
+/* Negative tags are reserved for `LIST_TAG`. */
 static bool take_tag(call *c, PyObject *object)
 {
     int64_t *tag = &c->request->request.message.header.tag;
@@ -36,7 +47,7 @@ static bool take_tag(call *c, PyObject *object)
         *tag = ANY_TAG;
         return true;
     }
-    PyObject *answer = ask(c, "tag", "(O)", object);
+    PyObject *answer = ASK(c, tag, "(O)", object);
     *tag = answer ? PyLong_AsLong(answer) : -1;
     Py_XDECREF(answer);
     return !PyErr_Occurred();
@@ -75,13 +86,18 @@ static bool run_message(Request *r)
 {
     Engine *e = r->engine;
     message_header *header = &r->request.message.header;
-    if (r->request.kind == SEND && (e->external || header->bytes < e->core.tuning.external_below)) {
-        header->lane = EXTERNAL;
+    if (r->request.message.peer == PROC_NULL) {
+        set_state(&r->request, DONE);
+        return r->submitted = true;
+    }
+    if (r->request.kind == SEND &&
+        (e->spans_hosts || header->bytes < e->core.tuning.socket_below)) {
+        header->lane = SOCKET;
         header->serial = ++e->serial;
         staging_pack(r->request.staged);
-        if (!e->external && !e->core.ended &&
+        if (!e->spans_hosts && !e->core.ended &&
             !(refuse_if_forked(e) &&
-              succeeded(PyObject_CallMethod(e->hooks, "send_payload", "O", r))))
+              succeeded(PyObject_CallFunction(e->hooks.send_payload, "O", r))))
             return false;
     }
     return run(r);
@@ -110,19 +126,62 @@ PyObject *call_send(Engine *self, PyObject *const *args, Py_ssize_t given)
 {
     Request *r = prepare(self, SEND, false, args, given);
     bool sent = r && r->request.message.peer == self->rank
-                    ? REFUSE(&(call){.request = r}, "refuse_send_to_self", "()")
+                    ? REFUSE(&(call){.request = r}, refuse_send_to_self, "()")
                     : completed(r);
     Py_XDECREF(r);
     return sent ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *sender_of(const Request *r)
+{
+    int peer = r->request.message.peer;
+    return peer == PROC_NULL ? PyLong_FromLong(PROC_NULL)
+                             : Py_NewRef(PyTuple_GET_ITEM(r->engine->global_ranks_tuple, peer));
+}
+
 PyObject *call_recv(Engine *self, PyObject *const *args, Py_ssize_t given)
 {
     Request *r = prepare(self, RECEIVE, false, args, given);
-    PyObject *source = NULL;
-    if (completed(r))
-        source = Py_NewRef(PyTuple_GET_ITEM(self->global_ranks_tuple, r->request.message.peer));
+    PyObject *source = completed(r) ? sender_of(r) : NULL;
     Py_XDECREF(r);
+    return source;
+}
+
+/* The receive could otherwise overwrite what has yet to be sent. */
+static bool copy_if_at_risk(Request *send, const Request *receive)
+{
+    message *m = &send->request.message;
+    const message *other = &receive->request.message;
+    piece payload = {m->data, m->header.bytes}, target = {other->data, other->header.bytes};
+    if (!send->request.staged && !receive->request.staged && !overlap(payload, target))
+        return true;
+    staging_pack(send->request.staged);
+    PyObject *copied = PyBytes_FromStringAndSize(payload.data, payload.bytes);
+    staging_free(&send->request.staged);
+    Py_XSETREF(send->views, copied);
+    return copied && (m->data = PyBytes_AS_STRING(copied));
+}
+
+/* The arguments are the array to send and its receiver, that to fill and its sender, and the tag.
+ */
+PyObject *call_sendrecv(Engine *self, PyObject *const *args, Py_ssize_t given)
+{
+    if (!takes_arguments("sendrecv", given, 5, 5))
+        return NULL;
+    Request *send =
+        prepare(self, SEND, false, (PyObject *[]){args[0], args[1], Py_None, args[4]}, 4);
+    Request *receive =
+        send ? prepare(self, RECEIVE, true, (PyObject *[]){args[2], args[3], Py_None, args[4]}, 4)
+             : NULL;
+    PyObject *source = NULL;
+    if (receive && copy_if_at_risk(send, receive) && run_message(receive)) {
+        if (completed(send) && await_request(receive, 0, false) > 0 && request_check(receive))
+            source = sender_of(receive);
+        else if (state_of(&receive->request) != DONE && !self->forked)
+            cancel(receive);
+    }
+    Py_XDECREF(receive);
+    Py_XDECREF(send);
     return source;
 }
 
@@ -152,51 +211,133 @@ PyObject *call_start(Engine *self, PyObject *const *args, Py_ssize_t given)
     return started((Request *)Py_XNewRef(r));
 }
 
-/* ---- Bytes whose length only the sender knows, with any tag ---- */
+/* ---- Objects, whose length only the sender knows ---- */
 
-/* In place of a dtype, so that these never pass for an array; see shm/dtypes.py. */
-enum { PICKLED = 255 };
+/* Of torch's calls on lists of objects, which have no tag. They give `...` in its place. */
+enum { LIST_TAG = -1 };
 
-static bool address(Request *r, PyObject *peer, PyObject *tag)
+/* The arguments are the peer's global rank and group rank, and the tag. */
+static bool address(Request *r, PyObject *const *args)
 {
-    r->request.message.header.tag = tag == Py_None ? ANY_TAG : PyLong_AsLong(tag);
-    r->request.message.header.dtype = PICKLED;
-    return !PyErr_Occurred() && take_peer(r, (PyObject *[]){Py_None, peer});
+    message_header *header = &r->request.message.header;
+    header->dtype = PICKLED;
+    header->tag = LIST_TAG;
+    return take_peer(r, args) &&
+           (args[2] == Py_Ellipsis || take_tag(&(call){.request = r}, args[2]));
 }
 
-PyObject *call_send_bytes(Engine *self, PyObject *const *args, Py_ssize_t given)
+/* The request keeps a view of each part, and the array of their places. */
+static bool take_parts(Request *r, PyObject *parts)
 {
-    if (!takes_arguments("send_bytes", given, 3, 3))
-        return NULL;
-    call c = {.request = new_message(self, SEND, false)};
-    bool sent = c.request && address(c.request, args[1], args[2]) && take_payload(&c, args[0]);
-    if (sent)
-        c.request->request.message.header.dtype = PICKLED;
-    sent = sent && completed(c.request);
-    Py_XDECREF(c.request);
+    message *m = &r->request.message;
+    if (!(r->views = PySequence_List(parts)))
+        return false;
+    Py_ssize_t count = PyList_GET_SIZE(r->views);
+    piece *places = r->parts = PyMem_Calloc(count, sizeof *places);
+    for (Py_ssize_t i = 0; places && i < count; i++) {
+        PyObject *view = PyMemoryView_GetContiguous(PyList_GET_ITEM(r->views, i), PyBUF_READ, 'C');
+        if (!view || PyList_SetItem(r->views, i, view) < 0)
+            return false;
+        places[i] = (piece){PyMemoryView_GET_BUFFER(view)->buf, PyMemoryView_GET_BUFFER(view)->len};
+        m->header.bytes += places[i].bytes;
+    }
+    m->parts = places;
+    return places || PyErr_NoMemory();
+}
+
+static bool take_whole(Request *r, PyObject *bytes)
+{
+    r->arguments[0] = Py_NewRef(bytes);
+    r->request.message.data = PyBytes_AS_STRING(bytes);
+    r->request.message.header.bytes = PyBytes_GET_SIZE(bytes);
+    return true;
+}
+
+/* Python, which moves a SOCKET payload, needs that in one piece. */
+static bool take_bytes(Request *r, PyObject *payload)
+{
+    if (PyBytes_CheckExact(payload))
+        return take_whole(r, payload);
+    if (!r->engine->spans_hosts && !r->engine->core.tuning.socket_below)
+        return take_parts(r, payload);
+    PyObject *nothing = PyBytes_FromString("");
+    PyObject *joined = nothing ? PyObject_CallMethod(nothing, "join", "(O)", payload) : NULL;
+    bool taken = joined && take_whole(r, joined);
+    Py_XDECREF(nothing);
+    Py_XDECREF(joined);
+    return taken;
+}
+
+PyObject *call_send_object(Engine *self, PyObject *const *args, Py_ssize_t given)
+{
+    Request *r =
+        takes_arguments("send_object", given, 4, 4) ? new_message(self, SEND, false) : NULL;
+    bool sent = r && address(r, args + 1) && take_bytes(r, args[0]) && completed(r);
+    Py_XDECREF(r);
     return sent ? Py_NewRef(Py_None) : NULL;
 }
 
-PyObject *call_recv_bytes(Engine *self, PyObject *const *args, Py_ssize_t given)
+PyObject *call_isend_object(Engine *self, PyObject *const *args, Py_ssize_t given)
 {
     Request *r =
-        takes_arguments("recv_bytes", given, 2, 2) ? new_message(self, RECEIVE, false) : NULL;
+        takes_arguments("isend_object", given, 4, 4) ? new_message(self, SEND, true) : NULL;
+    if (r && !(address(r, args + 1) && take_bytes(r, args[0])))
+        Py_CLEAR(r);
+    return started(r);
+}
+
+PyObject *call_irecv_object(Engine *self, PyObject *const *args, Py_ssize_t given)
+{
+    Request *r =
+        takes_arguments("irecv_object", given, 3, 3) ? new_message(self, RECEIVE, true) : NULL;
+    if (r && !(r->request.message.any_size = address(r, args)))
+        Py_CLEAR(r);
+    return started(r);
+}
+
+PyObject *sender_and_payload(Request *r)
+{
+    const message *m = &r->request.message;
+    if (m->peer == PROC_NULL)
+        return Py_BuildValue("iO", PROC_NULL, Py_None);
+    piece payload = {m->data, m->received.bytes};
+    PyObject *value = is_plain_string(payload) ? plain_decode(payload) : request_view(r, payload);
+    PyObject *sender = PyTuple_GET_ITEM(r->engine->global_ranks_tuple, m->peer);
+    PyObject *pair = value ? PyTuple_Pack(2, sender, value) : NULL;
+    Py_XDECREF(value);
+    return pair;
+}
+
+PyObject *call_recv_object(Engine *self, PyObject *const *args, Py_ssize_t given)
+{
+    Request *r =
+        takes_arguments("recv_object", given, 4, 4) ? new_message(self, RECEIVE, false) : NULL;
     if (!r)
         return NULL;
-    message *m = &r->request.message;
-    PyObject *result = NULL;
-    m->any_size = true;
-    if (address(r, args[0], args[1]) && completed(r))
-        result = Py_BuildValue("iN", m->peer, request_view(r, (piece){m->data, m->received.bytes}));
+    r->request.message.any_size = true;
+    bool received = PyList_Append(args[3], (PyObject *)r) == 0 && address(r, args) && completed(r);
+    PyObject *result = received ? sender_and_payload(r) : NULL;
     Py_DECREF(r);
     return result;
 }
 
-/* ---- Looking for a message, and waiting for one of several requests ---- */
+PyObject *call_put_back(Engine *self, PyObject *const *args, Py_ssize_t given)
+{
+    Request *r = takes_arguments("put_back", given, 1, 1) ? own_message(self, args[0]) : NULL;
+    if (!r)
+        return NULL;
+    bool is_taken = state_of(&r->request) == DONE && r->request.outcome == SUCCEEDED;
+    if (is_taken && r->request.message.any_size && r->request.message.matched && !self->closed &&
+        !self->forked)
+        engine_put_back(&self->core, &r->request);
+    Py_RETURN_NONE;
+}
+
+/* ---- Looking for a message ---- */
 
 PyObject *call_probe(Engine *self, PyObject *const *args, Py_ssize_t given)
 {
-    Request *r = takes_arguments("probe", given, 3, 3) ? new_message(self, RECEIVE, false) : NULL;
+    Request *r = takes_arguments("probe", given, 4, 4) ? new_message(self, RECEIVE, false) : NULL;
     if (!r)
         return NULL;
     message *m = &r->request.message;
@@ -204,40 +345,19 @@ PyObject *call_probe(Engine *self, PyObject *const *args, Py_ssize_t given)
     PyObject *name = PyUnicode_InternFromString("probe");
     if (name)
         Py_SETREF(r->operation, name);
-    if (args[2] != Py_None)
-        r->deadline_ns = clock_ns() + nanoseconds(PyFloat_AsDouble(args[2]));
+    if (args[3] != Py_None)
+        r->deadline_ns = clock_ns() + nanoseconds(PyFloat_AsDouble(args[3]));
     PyObject *result = NULL;
-    if (!PyErr_Occurred() && address(r, args[0], args[1])) {
+    if (!PyErr_Occurred() && address(r, args)) {
         if (completed(r))
-            result = Py_BuildValue("iL", m->peer, (long long)m->received.tag);
+            result = Py_BuildValue("NLKKI", sender_of(r), (long long)m->received.tag,
+                                   (unsigned long long)m->received.bytes,
+                                   (unsigned long long)m->received.dtype, m->received.item_bytes);
         else if (!PyErr_Occurred()) /* its time ran out */
             result = Py_NewRef(Py_None);
     }
     Py_DECREF(r);
     return result;
-}
-
-PyObject *call_await_any(Engine *self, PyObject *const *args, Py_ssize_t given)
-{
-    if (!takes_arguments("await_any", given, 2, 2))
-        return NULL;
-    Py_ssize_t count = PyTuple_Check(args[0]) ? PyTuple_GET_SIZE(args[0]) : 0;
-    if (!count)
-        return PyErr_Format(PyExc_TypeError, "expected a tuple of requests");
-    int64_t limit_ns = args[1] == Py_None ? 0 : 1 + nanoseconds(PyFloat_AsDouble(args[1]));
-    request **requests = PyMem_Calloc(count, sizeof *requests);
-    if (!requests)
-        return PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
-        Request *r = (Request *)PyTuple_GET_ITEM(args[0], i);
-        if (PyObject_TypeCheck(r, &request_type) && r->engine == self)
-            requests[i] = &r->request;
-        else
-            PyErr_SetString(PyExc_TypeError, "expected requests of this engine");
-    }
-    int done = PyErr_Occurred() ? -1 : await_any(self, requests, count, limit_ns);
-    PyMem_Free(requests);
-    return done < 0 ? NULL : PyBool_FromLong(done);
 }
 
 /* ---- Messages whose payload Python has moved ---- */

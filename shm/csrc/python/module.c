@@ -2,39 +2,14 @@
 #define IMPORTS_NUMPY
 #include "python/objects.h"
 
+#include "core/reserve.h"
 #include "kernels/copy.h"
 #include "kernels/vector.h"
+#include "python/journal.h"
+#include "python/loan.h"
+#include "python/mapping.h"
 
 bool import_numpy(void) { return PyArray_ImportNumPyAPI() == 0; }
-
-static bool are_sizes(int size, size_t first, size_t second)
-{
-    bool sane = size >= 1 && size <= MAX_RANKS && larger(first, second) <= (size_t)1 << 40;
-    if (!sane)
-        PyErr_Format(PyExc_ValueError, "expected 1 to %d ranks, and sizes from 0 to 1 TiB",
-                     MAX_RANKS);
-    return sane;
-}
-
-static PyObject *core_board_bytes(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    int size;
-    Py_ssize_t mailbox_bytes, slot_bytes;
-    if (!PyArg_ParseTuple(args, "inn:board_bytes", &size, &mailbox_bytes, &slot_bytes) ||
-        !are_sizes(size, mailbox_bytes, slot_bytes))
-        return NULL;
-    return PyLong_FromSize_t(control_bytes(size, mailbox_bytes, slot_bytes));
-}
-
-static PyObject *core_rings_bytes(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    int size;
-    Py_ssize_t ring_bytes;
-    if (!PyArg_ParseTuple(args, "in:rings_bytes", &size, &ring_bytes) ||
-        !are_sizes(size, ring_bytes, 0))
-        return NULL;
-    return Py_BuildValue("nn", senders_bytes(size), rings_bytes(size, ring_bytes));
-}
 
 static PyObject *core_adopt_arena(PyObject *Py_UNUSED(module), PyObject *args)
 {
@@ -44,6 +19,28 @@ static PyObject *core_adopt_arena(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     return arena_adopt(memory.buf, memory.len, fd) ? Py_NewRef(Py_None)
                                                    : PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyObject *core_reserve(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int fd, error;
+    Py_ssize_t offset, bytes;
+    if (!PyArg_ParseTuple(args, "inn:reserve", &fd, &offset, &bytes))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    error = offset < 0 || bytes < 0 ? EINVAL : reserve_range(fd, offset, bytes);
+    Py_END_ALLOW_THREADS
+    return (errno = error) ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+static PyObject *core_may_be_shared(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *owner, *array;
+    if (!import_numpy() ||
+        !PyArg_ParseTuple(args, "OO!:may_be_shared", &owner, &PyArray_Type, &array))
+        return NULL;
+    PyArrayObject *view = (PyArrayObject *)array;
+    return PyBool_FromLong(PyArray_SIZE(view) > 0 && may_be_shared(owner, PyArray_DATA(view)));
 }
 
 static PyObject *core_copy(PyObject *Py_UNUSED(module), PyObject *args)
@@ -67,6 +64,30 @@ static PyObject *core_copy(PyObject *Py_UNUSED(module), PyObject *args)
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *core_reduce(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int op, kind;
+    Py_buffer out, rows;
+    if (!PyArg_ParseTuple(args, "iiw*y*:reduce", &op, &kind, &out, &rows))
+        return NULL;
+    reducer r;
+    bool has_meaning =
+        op >= 0 && op < OPS && kind >= 0 && kind < ELEMENTS && reducer_find(&r, kind, op);
+    int count = has_meaning && out.len ? rows.len / out.len : 0;
+    const char **sources = PyMem_Calloc(count, sizeof *sources);
+    for (int i = 0; sources && i < count; i++)
+        sources[i] = (char *)rows.buf + i * out.len;
+    if (sources && count) {
+        Py_BEGIN_ALLOW_THREADS
+        reduce(&r, out.buf, sources, count, out.len);
+        Py_END_ALLOW_THREADS
+    }
+    PyMem_Free(sources);
+    PyBuffer_Release(&out);
+    PyBuffer_Release(&rows);
+    return sources ? PyBool_FromLong(has_meaning) : PyErr_NoMemory();
+}
+
 static PyObject *core_sleep_on(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer word;
@@ -86,7 +107,7 @@ static PyObject *core_wake(PyObject *Py_UNUSED(module), PyObject *args)
     Py_buffer word;
     if (!PyArg_ParseTuple(args, "y*:wake", &word))
         return NULL;
-    futex_wake(word.buf);
+    futex_wake(word.buf, INT_MAX);
     PyBuffer_Release(&word);
     Py_RETURN_NONE;
 }
@@ -102,22 +123,19 @@ static PyObject *core_choose_vectors(PyObject *Py_UNUSED(module), PyObject *args
 
 static PyObject *core_vector_level(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
 {
-    return PyUnicode_FromString(use_avx2 ? "avx2" : "portable");
+    return PyUnicode_FromString(use_vectors ? VECTOR_LEVEL : "portable");
 }
 
 static PyMethodDef functions[] = {
-    {"board_bytes", core_board_bytes, METH_VARARGS,
-     "board_bytes($module, size, mailbox_bytes, slot_bytes, /)\n--\n\n"
-     "Compute how much shared memory an `Exchange` needs.\n\n"
-     "Args:\n"
-     "    size: The number of ranks, up to `MAX_RANKS`.\n"
-     "    mailbox_bytes: As for `Exchange`.\n"
-     "    slot_bytes: As for `Exchange`.\n\n"
-     "Returns:\n    The number of bytes, which must start as zeros."},
-    {"rings_bytes", core_rings_bytes, METH_VARARGS, NULL},
+    {"segment_bytes", core_segment_bytes, METH_O, NULL},
     {"adopt_arena", core_adopt_arena, METH_VARARGS, NULL},
+    {"reserve", core_reserve, METH_VARARGS, NULL},
+    {"may_be_shared", core_may_be_shared, METH_VARARGS, NULL},
+    {"await_any", core_await_any, METH_VARARGS, NULL},
     {"details", core_details, METH_O, NULL},
     {"pieces", core_pieces, METH_O, NULL},
+    {"encode_plain", core_encode_plain, METH_O, NULL},
+    {"are_constants", core_are_constants, METH_O, NULL},
     {"is_plain", core_is_plain, METH_O, NULL},
     {"move_memory", core_move_memory, METH_VARARGS, NULL},
     {"copy", core_copy, METH_VARARGS,
@@ -128,12 +146,13 @@ static PyMethodDef functions[] = {
      "    source: A contiguous buffer of the same length.\n"
      "    streaming: Write past the cache, which is faster for very large buffers.\n\n"
      "Raises:\n    ValueError: The buffers differ in length, or overlap."},
+    {"reduce", core_reduce, METH_VARARGS, NULL},
     {"sleep_on", core_sleep_on, METH_VARARGS, NULL},
     {"wake", core_wake, METH_VARARGS, NULL},
     {"choose_vectors", core_choose_vectors, METH_VARARGS, NULL},
     {"vector_level", core_vector_level, METH_NOARGS,
      "vector_level($module, /)\n--\n\n"
-     "Return which copy and reduction loops are in use: 'avx2' or 'portable'."},
+     "Return which copy and reduction loops are in use: 'avx2', 'neon' or 'portable'."},
     {0},
 };
 
@@ -148,10 +167,25 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__core(void)
 {
     vector_choose(false);
-    PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &engine_type) < 0 ||
-                   PyModule_AddType(module, &request_type) < 0 ||
-                   PyModule_AddIntMacro(module, MAX_RANKS) < 0))
+    callback_scope = PyContextVar_New("shm.callback_scope", Py_None);
+    PyObject *module = callback_scope ? PyModule_Create(&definition) : NULL;
+    if (module &&
+        (PyModule_AddObjectRef(module, "callback_scope", callback_scope) < 0 ||
+         PyModule_AddType(module, &engine_type) < 0 ||
+         PyModule_AddType(module, &request_type) < 0 ||
+         PyModule_AddType(module, &mapping_type) < 0 || PyModule_AddType(module, &entry_type) < 0 ||
+         PyModule_AddType(module, &word_type) < 0 || PyModule_AddType(module, &mutex_type) < 0 ||
+         PyModule_AddIntMacro(module, PROC_NULL) < 0 ||
+         PyModule_AddType(module, &journal_type) < 0 ||
+         PyModule_AddIntMacro(module, JOURNAL_BYTES) < 0 ||
+         PyModule_AddIntMacro(module, LONGEST_RECORD) < 0 ||
+         PyModule_AddType(module, &loan_segment_type) < 0 ||
+         PyModule_AddIntMacro(module, FREE) < 0 || PyModule_AddIntMacro(module, LENT) < 0 ||
+         PyModule_AddIntMacro(module, RETIRED) < 0 || PyModule_AddIntMacro(module, MAX_RANKS) < 0))
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0)
+        Py_CLEAR(module);
+#endif
     return module;
 }

@@ -13,16 +13,21 @@ static void add_to_signature(call *c, uint64_t value)
     plan_of(c)->signature = mix(plan_of(c)->signature, value);
 }
 
+static uint64_t piece_term(uint64_t from, uint64_t to, uint64_t shape)
+{
+    return mix(shape, from << 32 | to);
+}
+
 /* Only a piece's two ends know its shape. The sender adds a hash of it to the balance, and the
  * receiver subtracts one, so the ranks' balances sum to zero only if all the ends agree. */
 static void balance_sent(call *c, int to, uint64_t shape)
 {
-    plan_of(c)->balance += mix(mix(mix(shape, 0), own_rank(c)), to);
+    plan_of(c)->balance += piece_term(own_rank(c), to, shape);
 }
 
 static void balance_expected(call *c, int from, uint64_t shape)
 {
-    plan_of(c)->balance -= mix(mix(mix(shape, 0), from), own_rank(c));
+    plan_of(c)->balance -= piece_term(from, own_rank(c), shape);
 }
 
 static uint64_t piece_hash(const array *a) { return rows_hash(a, a->rows); }
@@ -56,10 +61,21 @@ static int take_root(call *c, const char *name, PyObject *const *pair)
     return root;
 }
 
+/* For the calls whose root is global rank 0 unless one is given. */
+static int take_optional_root(call *c, const char *name, PyObject *const *pair)
+{
+    if (pair[0] != Py_None || pair[1] != Py_None)
+        return take_root(c, name, pair);
+    PyObject *zero = PyLong_FromLong(0); /* which is cached, so this cannot fail */
+    int root = take_root(c, name, (PyObject *[]){zero, Py_None});
+    Py_DECREF(zero);
+    return root;
+}
+
 static bool is_absent(call *c, PyObject *values, const char *name)
 {
     const long *ranks = c->request->engine->global_ranks;
-    return values == Py_None || succeeded(ask(c, "check_absent", "(sOll)", name, values,
+    return values == Py_None || succeeded(ASK(c, check_absent, "(sOll)", name, values,
                                               ranks[c->request->root], ranks[own_rank(c)]));
 }
 
@@ -68,15 +84,16 @@ static bool take_op(call *c, PyObject *object)
     int overflow;
     bool is_number = PyLong_Check(object) && !PyBool_Check(object);
     long op = is_number ? PyLong_AsLongAndOverflow(object, &overflow) : -1;
-    if (op < 0 || op >= OPS) {
-        PyObject *answer = ask(c, "reduce_op", "(O)", object);
-        if (!answer)
+    if (op < 0 || op >= PREMUL_SUM) {
+        PyObject *answer = ASK(c, reduce_op, "(O)", object);
+        bool is_known = answer && PyArg_ParseTuple(answer, "ld", &op, &plan_of(c)->factor);
+        Py_XDECREF(answer);
+        if (!is_known)
             return false;
-        op = PyLong_AsLongAndOverflow(answer, &overflow);
-        Py_DECREF(answer);
+        plan_of(c)->scaled_pieces = op == PREMUL_SUM ? group_size(c) : 0;
     }
     if (op < 0 || op >= OPS || !reducer_find(&plan_of(c)->reducer, c->element, op))
-        return REFUSE(c, "refuse_op", "(lO)", op, c->sample);
+        return REFUSE(c, refuse_op, "(lO)", op, c->sample);
     add_to_signature(c, c->request->op = op);
     return plan_of(c)->reducing = true;
 }
@@ -148,6 +165,28 @@ bool plan_reduce(call *c, PyObject *const *args)
     return (plan_of(c)->audience = take_root(c, "dst", args + 2)) >= 0 && plan_all_reduce(c, args);
 }
 
+/* Asking Python takes longer than a small call does, so its answers are kept. */
+static bool take_identity(call *c)
+{
+    static PyObject *_Atomic known[ELEMENTS][OPS];
+    PyObject *identity = known[c->element][c->request->op];
+    if (!identity && !(identity = ASK(c, identity, "(ii)", c->request->op, c->element)))
+        return false;
+    known[c->element][c->request->op] = identity;
+    if (own_rank(c) == 0)
+        plan_of(c)->identity = (piece){PyBytes_AS_STRING(identity), PyBytes_GET_SIZE(identity)};
+    return true;
+}
+
+bool plan_scan(call *c, PyObject *const *args)
+{
+    int is_exclusive = PyObject_IsTrue(args[2]);
+    add_to_signature(c, is_exclusive);
+    plan_of(c)->is_scan = true;
+    plan_of(c)->scan_sources = own_rank(c) + !is_exclusive;
+    return is_exclusive >= 0 && plan_all_reduce(c, args) && (!is_exclusive || take_identity(c));
+}
+
 bool plan_all_gather(call *c, PyObject *const *args)
 {
     int rank = own_rank(c);
@@ -156,7 +195,7 @@ bool plan_all_gather(call *c, PyObject *const *args)
         !take_each(c, args[0], "tensor_list", WRITE, outputs))
         return false;
     if (!fits_list(c, &input, outputs))
-        return REFUSE(c, "refuse_size", "(NOOi)", PyUnicode_FromFormat("tensor_list[%d]", rank),
+        return REFUSE(c, refuse_size, "(NOOi)", PyUnicode_FromFormat("tensor_list[%d]", rank),
                       PyTuple_GET_ITEM(c->request->arguments[RESULT], rank), args[1], 1);
     plan_of(c)->sends[rank] = input.piece;
     return tell_autograd(c);
@@ -169,7 +208,7 @@ bool plan_all_gather_single(call *c, PyObject *const *args)
         !take(c, RESULT, args[0], "output_tensor", WRITE, &output))
         return false;
     if (!split_evenly(c, &output, &input, plan_of(c)->receives))
-        return REFUSE(c, "refuse_size", "(sOOi)", "output_tensor", args[0], args[1], group_size(c));
+        return REFUSE(c, refuse_size, "(sOOi)", "output_tensor", args[0], args[1], group_size(c));
     add_to_signature(c, input.shape);
     plan_of(c)->sends[own_rank(c)] = input.piece;
     return tell_autograd(c);
@@ -178,7 +217,7 @@ bool plan_all_gather_single(call *c, PyObject *const *args)
 bool plan_gather(call *c, PyObject *const *args)
 {
     array input, outputs[group_size(c)];
-    int root = plan_of(c)->audience = take_root(c, "dst", args + 2);
+    int root = plan_of(c)->audience = take_optional_root(c, "dst", args + 2);
     if (root < 0 || !take(c, OTHER, args[1], "tensor", READ, &input))
         return false;
     plan_of(c)->sends[own_rank(c)] = input.piece;
@@ -196,7 +235,7 @@ bool plan_gather(call *c, PyObject *const *args)
 bool plan_scatter(call *c, PyObject *const *args)
 {
     array output, inputs[group_size(c)];
-    int root = take_root(c, "src", args + 2);
+    int root = take_optional_root(c, "src", args + 2);
     if (root < 0 || !take(c, RESULT, args[0], "tensor", WRITE, &output))
         return false;
     plan_of(c)->routed = true;
@@ -220,7 +259,7 @@ bool plan_reduce_scatter(call *c, PyObject *const *args)
         !take_each(c, args[1], "input_list", READ, inputs))
         return false;
     if (!fits_list(c, &output, inputs))
-        return REFUSE(c, "refuse_size", "(sOOi)", "output", args[0],
+        return REFUSE(c, refuse_size, "(sOOi)", "output", args[0],
                       PyTuple_GET_ITEM(c->request->arguments[OTHER], own_rank(c)), 1);
     plan_of(c)->receives[own_rank(c)] = output.piece;
     return take_op(c, args[2]) && tell_autograd(c);
@@ -234,7 +273,7 @@ bool plan_reduce_scatter_single(call *c, PyObject *const *args)
         !take(c, OTHER, args[1], "input", READ, &input))
         return false;
     if (!split_evenly(c, &input, &output, plan_of(c)->sends))
-        return REFUSE(c, "refuse_size", "(sOOi)", "input", args[1], args[0], group_size(c));
+        return REFUSE(c, refuse_size, "(sOOi)", "input", args[1], args[0], group_size(c));
     add_to_signature(c, input.shape);
     plan_of(c)->receives[own_rank(c)] = output.piece;
     return take_op(c, args[2]) && tell_autograd(c);
@@ -274,9 +313,9 @@ static bool read_counts(PyObject *sizes, const array *a, int ranks, int64_t *cou
 static bool take_counts(call *c, const char *name, PyObject *object, PyObject *sizes,
                         const array *a, int64_t *counts)
 {
-    if (read_counts(sizes, a, group_size(c), counts))
+    if (LOCKED(sizes, read_counts(sizes, a, group_size(c), counts)))
         return true;
-    PyObject *answer = ask(c, "split_sizes", "(sOOi)", name, object, sizes, group_size(c));
+    PyObject *answer = ASK(c, split_sizes, "(sOOi)", name, object, sizes, group_size(c));
     if (answer && !read_counts(answer, a, group_size(c), counts))
         PyErr_SetString(PyExc_ValueError, "checks.split_sizes() must return counts that fit");
     Py_XDECREF(answer);

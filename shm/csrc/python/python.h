@@ -2,14 +2,22 @@
  *
  *   module.c       shm._core and its functions
  *   engine_type.c  the Engine type: making and closing one, and its queries
+ *   settings.c     reads an engine's settings, and lays out its memory
  *   request_type.c Request, which is the base of zmqdist's Work
  *   details.c      what hooks may know about a request
  *   collectives.c  Engine's collectives; planners.c turns their arguments into plans
  *   messages.c     Engine's sends and receives
  *   arguments.c    takes arrays, ranks and operations, and has Python word what is wrong with them
  *   arrays.c       finds an array's memory; tensors.c does that for torch
+ *   mapping.c      the Mapping type; loan.c has the one for segments that are lent
+ *   entry.c        the Entry type, which the public functions on arrays are
+ *   word.c         the Word type, for counters; mutex.c has the one for locks
+ *   journal.c      the Journal type, for the process pool
  *   plain.c         recognises and encodes small values of built-in types
- *   run.c          starts requests, waits for them, and takes the steps that need Python
+ *   locking.h      stands in for the GIL in a free-threaded Python
+ *   run.c          starts requests
+ *   waiting.c      waits for them, on the caller's thread or on the background thread
+ *   steps.c        takes the steps that need Python, runs callbacks, and cleans up
  *
  * _core.pyi documents what Python sees.
  */
@@ -26,6 +34,7 @@
 #include <numpy/arrayobject.h>
 
 #include <stdbool.h>
+#include <sys/mman.h>
 
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
@@ -62,6 +71,13 @@ static inline bool succeeded(PyObject *result)
 {
     Py_XDECREF(result);
     return result != NULL;
+}
+
+/* The start of a file. NULL, with OSError set, if it cannot be mapped. */
+static inline char *map_file(int fd, Py_ssize_t bytes, int protection, int flags)
+{
+    char *data = mmap(NULL, bytes, protection, flags, fd, 0);
+    return data == MAP_FAILED ? (char *)PyErr_SetFromErrno(PyExc_OSError) : data;
 }
 
 /* Called when an engine is made, so that a launcher can use the rest of shm without numpy. */

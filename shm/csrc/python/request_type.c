@@ -4,13 +4,20 @@
 /* The memory of a blocking call's request, kept for the next one. */
 static Request *spare;
 
+#ifdef Py_GIL_DISABLED
+enum { KEEPS_SPARE = false }; /* nothing would guard it */
+#else
+enum { KEEPS_SPARE = true };
+#endif
+
 static Request *allocate(Engine *e, bool asynchronous)
 {
     if (asynchronous)
         return (Request *)PyType_GenericAlloc(e->work_type, 0);
     Request *r = spare ? (Request *)PyObject_Init((PyObject *)spare, &request_type)
                        : PyObject_GC_New(Request, &request_type);
-    spare = NULL;
+    if (KEEPS_SPARE)
+        spare = NULL;
     if (r) /* with a constant size gcc would use `rep stos`, which is slow to start */
         memset(&r->request, 0, request_type.tp_basicsize - offsetof(Request, request));
     return r;
@@ -24,7 +31,7 @@ Request *request_new(Engine *e, request_kind kind, PyObject *operation, bool asy
     request_init(&r->request, kind);
     list_init(&r->node);
     r->request.background = asynchronous;
-    r->request.external = e->external && kind != RECEIVE;
+    r->request.is_delegated = e->spans_hosts && kind != RECEIVE;
     r->engine = (Engine *)Py_NewRef(e);
     r->operation = Py_NewRef(operation);
     r->op = r->root = -1;
@@ -87,10 +94,12 @@ static void request_dealloc(Request *r)
             free(r->request.plan.strings);
     } else if (r->request.message.any_size) {
         free(r->request.message.data);
+    } else if (r->parts) {
+        PyMem_Free(r->parts);
     }
     Py_DECREF(r->operation);
     Py_DECREF(r->engine);
-    if (!spare && Py_IS_TYPE(r, &request_type))
+    if (KEEPS_SPARE && !spare && Py_IS_TYPE(r, &request_type))
         spare = r;
     else
         Py_TYPE(r)->tp_free(r);
@@ -102,10 +111,10 @@ PyObject *request_error(Request *r)
 {
     if (r->error || r->request.outcome == SUCCEEDED)
         return r->error;
-    PyObject *hooks = r->engine->hooks;
+    Engine *e = r->engine;
     PyObject *error = r->request.outcome == ABORTED
-                          ? PyObject_CallMethod(hooks, "failure", NULL)
-                          : PyObject_CallMethod(hooks, "explain_message", "O", r);
+                          ? PyObject_CallNoArgs(e->hooks.failure)
+                          : PyObject_CallFunction(e->hooks.explain_message, "O", r);
     if (error && r->error) /* another thread has made the error meanwhile */
         Py_DECREF(error);
     else if (error)
@@ -165,11 +174,11 @@ static PyObject *request_wait(Request *r, PyObject *const *args, Py_ssize_t give
         (named && PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, 0), "timeout")))
         return PyErr_Format(PyExc_TypeError, "wait() takes only a timeout");
     PyObject *seconds = given + named && args[0] != Py_None
-                            ? PyObject_CallMethod(r->engine->checks, "seconds", "(O)", args[0])
+                            ? PyObject_CallFunction(r->engine->checks.seconds, "(O)", args[0])
                             : Py_NewRef(Py_None);
     int done = seconds ? await_for(r, seconds, false) : -1;
     if (done == 0)
-        succeeded(PyObject_CallMethod(r->engine->hooks, "refuse_to_wait", "OO", r, seconds));
+        succeeded(PyObject_CallFunction(r->engine->hooks.refuse_to_wait, "OO", r, seconds));
     Py_XDECREF(seconds);
     return done > 0 && request_check(r) ? Py_NewRef(Py_True) : NULL;
 }
@@ -195,6 +204,12 @@ static PyObject *request_exception(Request *r, PyObject *Py_UNUSED(none))
 
 static PyObject *request_results(Request *r, PyObject *Py_UNUSED(none))
 {
+    bool is_object = r->request.kind != COLLECTIVE && r->request.message.header.dtype == PICKLED;
+    if (is_object) /* a tuple, unlike every other result */
+        return r->request.kind == RECEIVE && state_of(&r->request) == DONE &&
+                       r->request.outcome == SUCCEEDED
+                   ? sender_and_payload(r)
+                   : Py_BuildValue("OO", Py_None, Py_None);
     PyObject *first = r->arguments[0];
     return r->result              ? Py_NewRef(r->result)
            : !first               ? PyList_New(0)
@@ -210,11 +225,30 @@ static PyObject *request_add_callback(Request *r, PyObject *callback)
         return NULL;
     if (!engine_add_callback(&r->engine->core, &r->request))
         Py_RETURN_FALSE;
-    return PyList_Append(r->callbacks, callback) < 0 ? NULL : Py_NewRef(Py_True);
+    if (PyList_Append(r->callbacks, callback) < 0)
+        return NULL;
+    pending_callbacks++;
+    Py_RETURN_TRUE;
 }
 
+static PyObject *locked_wait(Request *r, PyObject *const *args, Py_ssize_t given, PyObject *names)
+{
+    return LOCKED(r->engine, request_wait(r, args, given, names));
+}
+
+#define LOCKED_METHOD(name)                                                                        \
+    static PyObject *locked_##name(Request *r, PyObject *argument)                                 \
+    {                                                                                              \
+        return LOCKED(r->engine, request_##name(r, argument));                                     \
+    }
+LOCKED_METHOD(await)
+LOCKED_METHOD(is_completed)
+LOCKED_METHOD(exception)
+LOCKED_METHOD(results)
+LOCKED_METHOD(add_callback)
+
 static PyMethodDef methods[] = {
-    {"wait", METHOD(request_wait), METH_FASTCALL | METH_KEYWORDS,
+    {"wait", METHOD(locked_wait), METH_FASTCALL | METH_KEYWORDS,
      "wait($self, timeout=None)\n--\n\n"
      "Wait until the operation has completed.\n\n"
      "Args:\n"
@@ -224,23 +258,38 @@ static PyMethodDef methods[] = {
      "Raises:\n"
      "    DistTimeoutError: That timeout, or the group's, passed.\n"
      "    DistBackendError: The operation failed, as its blocking form would have."},
-    {"is_completed", METHOD(request_is_completed), METH_NOARGS,
+    {"is_completed", METHOD(locked_is_completed), METH_NOARGS,
      "is_completed($self)\n--\n\n"
      "Move the operation along without waiting, and say whether it has succeeded or failed."},
-    {"exception", METHOD(request_exception), METH_NOARGS,
+    {"exception", METHOD(locked_exception), METH_NOARGS,
      "exception($self)\n--\n\nReturn the operation's error, or None if it has not failed so far."},
-    {"_await", METHOD(request_await), METH_O, NULL},
-    {"_results", METHOD(request_results), METH_NOARGS, NULL},
-    {"_add_callback", METHOD(request_add_callback), METH_O, NULL},
+    {"_await", METHOD(locked_await), METH_O, NULL},
+    {"_results", METHOD(locked_results), METH_NOARGS, NULL},
+    {"_add_callback", METHOD(locked_add_callback), METH_O, NULL},
     {0},
 };
 
 static PyObject *request_hooks(Request *r, void *Py_UNUSED(closure))
 {
-    return Py_NewRef(r->engine->hooks);
+    return Py_NewRef(r->engine->owner);
 }
 
-static PyGetSetDef properties[] = {{"_hooks", (getter)request_hooks, NULL, NULL, NULL}, {0}};
+static PyObject *request_is_latest(Request *r, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(r->serial && r->serial == LOCKED(r->engine, r->engine->latest));
+}
+
+static PyObject *request_is_message(Request *r, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(r->request.kind != COLLECTIVE);
+}
+
+static PyGetSetDef properties[] = {
+    {"_is_message", (getter)request_is_message, NULL, NULL, NULL},
+    {"_hooks", (getter)request_hooks, NULL, NULL, NULL},
+    {"_is_latest", (getter)request_is_latest, NULL, NULL, NULL},
+    {0},
+};
 
 PyTypeObject request_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shm._core.Request",

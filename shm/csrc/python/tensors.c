@@ -1,12 +1,17 @@
 #include "python/tensors.h"
 
+#include <pthread.h>
+
 #include "python/dlpack.h"
 
-static struct {
-    PyTypeObject *tensor_type;
+/* Guards setting `torch`, and every change to a storage's deleter. No Python code runs under it. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static PyTypeObject *_Atomic tensor_type; /* set once `torch` is */
+static struct torch {
     const dlpack_exchange *exchange; /* NULL if this torch is too old to have one */
     PyObject *module, *is_neg, *is_conj, *storage_offset, *untyped_storage, *cdata;
-    PyObject *increment_version;
+    PyObject *increment_version, *resizable, *is_tracing, *count_modes;
 } torch;
 
 static const dlpack_exchange *exchange_of(PyObject *type)
@@ -19,31 +24,50 @@ static const dlpack_exchange *exchange_of(PyObject *type)
     return api && api->major_version == DLPACK_MAJOR_VERSION && api->describe ? api : NULL;
 }
 
+/* NULL, with no exception, if there is none. */
+static PyObject *attribute(PyObject *object, const char *name)
+{
+    PyObject *found = object ? PyObject_GetAttrString(object, name) : NULL;
+    PyErr_Clear();
+    return found;
+}
+
+/* Three of these names are private. Without one, its user takes a slower path. */
 static void find_torch(void)
 {
     PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-    PyObject *type = module ? PyObject_GetAttrString(module, "Tensor") : NULL;
-    PyObject *core = type && PyType_Check(type) ? PyObject_GetAttrString(module, "_C") : NULL;
-    if (core && (torch.is_neg = PyObject_GetAttrString(type, "is_neg")) &&
-        (torch.is_conj = PyObject_GetAttrString(type, "is_conj")) &&
-        (torch.storage_offset = PyObject_GetAttrString(type, "storage_offset")) &&
-        (torch.untyped_storage = PyObject_GetAttrString(type, "untyped_storage")) &&
-        (torch.increment_version = PyObject_GetAttrString(core, "_increment_version")) &&
-        (torch.cdata = PyUnicode_InternFromString("_cdata"))) {
-        torch.module = Py_NewRef(module);
-        torch.exchange = exchange_of(type);
-        torch.tensor_type = (PyTypeObject *)Py_NewRef(type);
+    PyObject *type = attribute(module, "Tensor");
+    struct torch found;
+    if (type && PyType_Check(type) && (found.is_neg = attribute(type, "is_neg")) &&
+        (found.is_conj = attribute(type, "is_conj")) &&
+        (found.storage_offset = attribute(type, "storage_offset")) &&
+        (found.untyped_storage = attribute(type, "untyped_storage")) &&
+        (found.resizable = PyUnicode_InternFromString("resizable")) &&
+        (found.cdata = PyUnicode_InternFromString("_cdata"))) {
+        PyObject *core = attribute(module, "_C");
+        found.increment_version = attribute(core, "_increment_version");
+        found.is_tracing = attribute(core, "_is_tracing");
+        found.count_modes = attribute(core, "_len_torch_dispatch_stack");
+        Py_XDECREF(core);
+        found.module = Py_NewRef(module);
+        found.exchange = exchange_of(type);
+        pthread_mutex_lock(&lock);
+        if (!tensor_type) {
+            torch = found;
+            tensor_type = (PyTypeObject *)Py_NewRef(type);
+        }
+        pthread_mutex_unlock(&lock);
     }
-    Py_XDECREF(core);
     Py_XDECREF(type);
     PyErr_Clear();
 }
 
 bool is_tensor(PyObject *object)
 {
-    if (!torch.tensor_type && !PyArray_Check(object))
+    if (!tensor_type && !PyArray_Check(object))
         find_torch();
-    return torch.tensor_type && PyObject_TypeCheck(object, torch.tensor_type);
+    PyTypeObject *type = tensor_type;
+    return type && PyObject_TypeCheck(object, type);
 }
 
 /* ---- Viewing ---- */
@@ -58,7 +82,7 @@ static element element_of(const dlpack_tensor *t)
         [DLPACK_COMPLEX] = {OPAQUE, OPAQUE, OPAQUE, COMPLEX64, COMPLEX128},
         [DLPACK_BOOL] = {BOOL},
     };
-    bool whole_bytes = t->type_bits >= 8 && __builtin_popcount(t->type_bits) == 1;
+    bool whole_bytes = t->type_bits >= 8 && (t->type_bits & (t->type_bits - 1)) == 0;
     if (t->type_code > DLPACK_BOOL || t->type_lanes != 1 || !whole_bytes)
         return OPAQUE;
     return by_code_and_bytes[t->type_code][__builtin_ctz(t->type_bits / 8)];
@@ -114,6 +138,28 @@ bool view_tensor(PyObject *tensor, array_view *view)
     return true;
 }
 
+bool owns_its_memory(PyObject *tensor)
+{
+    PyObject *storage = PyObject_CallOneArg(torch.untyped_storage, tensor);
+    PyObject *answer = storage ? PyObject_CallMethodNoArgs(storage, torch.resizable) : NULL;
+    Py_XDECREF(storage);
+    Py_XDECREF(answer);
+    PyErr_Clear();
+    return answer == Py_True;
+}
+
+static bool is_falsy(PyObject *function)
+{
+    PyObject *answer = function ? PyObject_CallNoArgs(function) : NULL;
+    bool falsy = answer && (answer == Py_False || exact_int(answer) == 0);
+    Py_XDECREF(answer);
+    if (!answer)
+        PyErr_Clear();
+    return falsy;
+}
+
+bool may_be_traced(void) { return !is_falsy(torch.is_tracing) || !is_falsy(torch.count_modes); }
+
 bool mark_changed(PyObject *values)
 {
     Py_ssize_t count = 0;
@@ -123,7 +169,12 @@ bool mark_changed(PyObject *values)
             PyTuple_SET_ITEM(tensors, count++, Py_NewRef(PyTuple_GET_ITEM(values, i)));
     if (!tensors || _PyTuple_Resize(&tensors, count) < 0)
         return false;
-    bool marked = succeeded(PyObject_CallOneArg(torch.increment_version, tensors));
+    PyObject *graph =
+        torch.increment_version ? NULL : PyImport_ImportModule("torch.autograd.graph");
+    bool marked = graph ? succeeded(PyObject_CallMethod(graph, "increment_version", "(O)", tensors))
+                        : torch.increment_version &&
+                              succeeded(PyObject_CallOneArg(torch.increment_version, tensors));
+    Py_XDECREF(graph);
     Py_DECREF(tensors);
     return marked;
 }
@@ -133,7 +184,8 @@ bool mark_changed(PyObject *values)
  * Holding the storage covers an assignment to `data`, but `resize_` frees a storage's memory, and
  * torch has no call that prevents this and can be undone. So while a request is pending, the
  * storage's deleter is replaced by one that counts references. That relies on where a storage
- * keeps its deleter, so it is done only if a storage made for the purpose looks as expected. */
+ * keeps its deleter, so it is done only if a storage made for the purpose looks as expected. Any
+ * other storage that could be resized loses that ability for good. */
 
 typedef struct {
     void *vtable, *reference_counts;
@@ -175,11 +227,10 @@ static storage_impl *impl_of(PyObject *storage)
 /* The deleter of ordinary CPU memory, or NULL if storages are not laid out as above. */
 static void (*usual_deleter(void))(void *)
 {
-    static bool probed;
-    static void (*deleter)(void *);
+    static atomic_bool probed;
+    static void (*_Atomic deleter)(void *);
     if (probed)
         return deleter;
-    probed = true;
     PyObject *storage = PyObject_CallMethod(torch.module, "UntypedStorage", "i", 64);
     PyObject *address = storage ? PyObject_CallMethod(storage, "data_ptr", NULL) : NULL;
     storage_impl *impl = address ? impl_of(storage) : NULL;
@@ -189,6 +240,7 @@ static void (*usual_deleter(void))(void *)
     Py_XDECREF(address);
     Py_XDECREF(storage);
     PyErr_Clear();
+    probed = true;
     return deleter;
 }
 
@@ -205,13 +257,41 @@ static bool count_references(storage_impl *impl)
 
 static shared_block *share_block(storage_impl *impl)
 {
-    if (impl->deleter == usual_deleter() && !count_references(impl))
-        return NULL;
-    if (impl->deleter != release_block) /* borrowed memory, which torch refuses to resize */
-        return NULL;
-    shared_block *block = impl->context;
-    block->references++;
+    void (*usual)(void *) = usual_deleter();
+    pthread_mutex_lock(&lock);
+    if (impl->deleter == usual)
+        count_references(impl);
+    shared_block *block = impl->deleter == release_block ? impl->context : NULL;
+    if (block)
+        block->references++;
+    pthread_mutex_unlock(&lock);
     return block;
+}
+
+/* After its last pin, an ordinary storage gets its own deleter back. */
+static void unshare_block(storage_impl *impl, shared_block *block)
+{
+    bool is_usual = block->deleter == usual_deleter();
+    pthread_mutex_lock(&lock);
+    bool restores = is_usual && impl->context == block && block->references == 2;
+    if (restores) {
+        impl->deleter = block->deleter;
+        impl->context = block->context;
+    }
+    pthread_mutex_unlock(&lock);
+    if (restores)
+        free(block);
+    else
+        release_block(block);
+}
+
+/* torch does that to a storage once a numpy array has been made of it. */
+static bool forbid_resizing(PyObject *storage)
+{
+    PyObject *sample = PyObject_CallMethod(torch.module, "ByteTensor", "O", storage);
+    bool forbidden = sample && succeeded(PyObject_CallMethod(sample, "numpy", NULL));
+    Py_XDECREF(sample);
+    return forbidden;
 }
 
 bool pin_tensor(pin **chain, PyObject *tensor)
@@ -224,11 +304,12 @@ bool pin_tensor(pin **chain, PyObject *tensor)
         Py_XDECREF(storage);
         return false;
     }
-    *p = (pin){*chain, storage, usual_deleter() ? impl_of(storage) : NULL, NULL};
+    *p = (pin){NULL, storage, usual_deleter() ? impl_of(storage) : NULL, NULL};
     if (p->impl)
         p->block = share_block(p->impl);
+    p->next = *chain; /* only now, since another thread may have run in the meantime */
     *chain = p;
-    return !PyErr_Occurred();
+    return !PyErr_Occurred() && (p->block || !owns_its_memory(tensor) || forbid_resizing(storage));
 }
 
 void unpin_all(pin **chain)
@@ -236,14 +317,8 @@ void unpin_all(pin **chain)
     while (*chain) {
         pin *p = *chain;
         *chain = p->next;
-        bool was_last = p->block && p->impl->context == p->block && p->block->references == 2;
-        if (was_last && p->block->deleter == usual_deleter()) {
-            p->impl->deleter = p->block->deleter;
-            p->impl->context = p->block->context;
-            free(p->block);
-        } else if (p->block) {
-            release_block(p->block);
-        }
+        if (p->block)
+            unshare_block(p->impl, p->block);
         Py_DECREF(p->storage);
         PyMem_Free(p);
     }

@@ -8,6 +8,12 @@ bool is_tensor(PyObject *);
 /* False, with no exception set, unless the tensor's memory holds its values as they are. */
 bool view_tensor(PyObject *tensor, array_view *);
 
+/* Whether torch's own allocator gave the tensor its memory. Only such a storage is resizable. */
+bool owns_its_memory(PyObject *tensor);
+
+/* Whether torch may be recording this thread's operators. */
+bool may_be_traced(void);
+
 /* Tells autograd that the tensors in a tuple change. Other entries are ignored. */
 bool mark_changed(PyObject *values);
 

@@ -16,8 +16,9 @@
 #define CHECK(condition)                                                                           \
     ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _exit(1)))
 
-enum { MOST_RANKS = 5, BATCH = 4, MAILBOX = 256, SLOT = 4096, EAGER_RING = 256, BULK_RING = 8192 };
+enum { MOST_RANKS = 6, BATCH = 4, MAILBOX = 256, SLOT = 1024, EAGER_RING = 256, BULK_RING = 8192 };
 
+enum { WIDE_SLOT = 2 * SLOT };
 enum { ARENA_PART = 4 << 20 };
 static char *arena;
 
@@ -32,6 +33,7 @@ typedef struct {
     bool uses_arena;   /* for the arrays of the call that is being made */
     size_t arena_used; /* wraps round within this rank's part */
     atomic_bool finished;
+    _Atomic uint32_t wide_state;
 } rank;
 
 typedef struct {
@@ -184,7 +186,7 @@ static void plan_collective(rank *self, operation *o)
         if (listening && (!p->reducing || i == me))
             p->receives[i] = o->in_place ? p->sends[me] : filled(self, o->call, me, 0, counts[i]);
     }
-    p->largest = plan_largest_sent(p, me, size);
+    plan_measure(p, size);
 }
 
 static void check_collective(rank *self, operation *o)
@@ -318,6 +320,7 @@ static void *run_rank(void *argument)
         run_batch(self, call);
 
     waiter drain = waiter_for(NULL); /* for the rest of a cancelled send */
+    drain.awaits_sends = true;
     while (engine_wait(e, &drain) != WAIT_OVER)
         ;
     self->finished = true;
@@ -330,7 +333,8 @@ static void *run_rank(void *argument)
 static long run_job(int size, bool oversubscribed, long calls)
 {
     size_t rings_offset = control_bytes(size, MAILBOX, SLOT);
-    size_t bytes = rings_offset + rings_bytes(size, EAGER_RING) + size * size * BULK_RING;
+    size_t wide_offset = rings_offset + rings_bytes(size, EAGER_RING) + size * size * BULK_RING;
+    size_t bytes = wide_offset + size * 2 * WIDE_SLOT;
     int fd = memfd_create("drive", 0);
     CHECK(fd >= 0 && ftruncate(fd, bytes) == 0);
     char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
@@ -342,10 +346,14 @@ static long run_job(int size, bool oversubscribed, long calls)
         rank *r = &ranks[i];
         engine *e = &r->engine;
         *r = (rank){.rank = i, .size = size, .calls = calls};
-        r->shared_random = 2 * size + use_avx2;
+        r->shared_random = 2 * size + use_vectors;
         r->own_random = 100 + i;
         e->control = control_at(memory, i, size, MAILBOX, SLOT, first_round);
         e->control.fan_in = size == MOST_RANKS ? 2 : 0;
+        e->control.ranks_per_node = size == MOST_RANKS ? 2 : 0;
+        e->control.wide =
+            (wide_slots){WIDE_SLOT,     false, memory + wide_offset, wide_offset,
+                         2 * WIDE_SLOT, fd,    &r->wide_state,       {0, 1, 2, 3, 4, 5}};
         rings_init(&e->rings, memory, fd, rings_offset, i, size, EAGER_RING, BULK_RING);
         e->tuning = (tuning){0, 2 * SLOT, 2 * MAILBOX, 3 * SLOT, SLOT};
         e->eager_limit = EAGER_RING / 4;
@@ -376,7 +384,7 @@ static long run_job(int size, bool oversubscribed, long calls)
     return wake_ups;
 }
 
-void check_reductions(void); /* reductions.c */
+void check_reductions(void), check_float16_rounding(void); /* reductions.c */
 
 int main(int count, char **arguments)
 {
@@ -386,6 +394,7 @@ int main(int count, char **arguments)
     CHECK(fd >= 0 && ftruncate(fd, bytes) == 0);
     arena = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     CHECK(arena_adopt(arena, bytes, fd));
+    check_float16_rounding();
     long calls = atol(arguments[1]), wake_ups = 0;
     for (int portable = 0; portable < 2; portable++) {
         vector_choose(portable);

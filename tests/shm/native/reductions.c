@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "kernels/reduce.h"
+#include "kernels/vector.h"
 
 enum { SOURCES = 4, COUNT = 4099 }; /* more than a block, and not a whole number of vectors */
 
@@ -26,6 +27,8 @@ static const size_t widths[ELEMENTS] = {
     [COMPLEX64] = 8,
     [COMPLEX128] = 16,
     [COMPLEX_LONG] = 2 * sizeof(long double),
+    [DATETIME] = 8,
+    [TIMEDELTA] = 8,
 };
 
 /* For zero, or a number that needs no rounding. The memory is zeroed, and little-endian. */
@@ -36,7 +39,7 @@ static void store(element kind, void *to, double number)
     memcpy(&bits, &single, 4);
     if (kind == BOOL)
         *(bool *)to = number;
-    else if (kind <= UINT64)
+    else if (kind <= UINT64 || kind >= DATETIME)
         memcpy(to, &(int64_t){number}, widths[kind]);
     else if (kind == FLOAT16)
         *(uint16_t *)to =
@@ -55,7 +58,8 @@ static bool equal(element kind, const void *a, const void *b)
 {
     if (kind == FLOAT_LONG || kind == COMPLEX_LONG) /* the padding may differ */
         return *(const long double *)a == *(const long double *)b;
-    return !memcmp(a, b, kind >= COMPLEX64 ? widths[kind] / 2 : widths[kind]); /* the real part */
+    bool is_complex = kind == COMPLEX64 || kind == COMPLEX128;
+    return !memcmp(a, b, is_complex ? widths[kind] / 2 : widths[kind]); /* the real part */
 }
 
 static int operand(element kind, int source, size_t i)
@@ -70,7 +74,8 @@ static double expected(element kind, reduce_op op, size_t i)
     int a = operand(kind, 0, i);
     for (int source = 1; source < SOURCES; source++) {
         int b = operand(kind, source, i);
-        a = (int[OPS]){a + b, a + b, a * b, a < b ? a : b, a > b ? a : b, a & b, a | b, a ^ b}[op];
+        a = (int[OPS]){a + b, a + b, a * b, a < b ? a : b, a > b ? a : b,
+                       a & b, a | b, a ^ b, a + b}[op];
     }
     return op == AVG ? a / (double)SOURCES : a;
 }
@@ -105,4 +110,31 @@ void check_reductions(void)
         for (reduce_op op = SUM; op < OPS; op++)
             if (reducer_find(&r, kind, op))
                 check(kind, op, &r);
+}
+
+/* Every float16, beside others near and far: the vector loops must round as the portable ones. */
+void check_float16_rounding(void)
+{
+    enum { ALL = 1 << 16, INFINITE = 0x7c00, MAGNITUDE = 0x7fff };
+    static uint16_t a[ALL], b[ALL], results[2][ALL];
+    for (int step = 1; step < ALL; step = 7 * step + 2) {
+        for (unsigned i = 0; i < ALL; i++)
+            a[i] = i, b[i] = i * step + 1;
+        for (reduce_op op = SUM; op <= PRODUCT; op++) {
+            for (int portable = 0; portable < 2; portable++) {
+                reducer r;
+                vector_choose(portable);
+                reducer_find(&r, FLOAT16, op);
+                const char *sources[] = {(char *)a, (char *)b};
+                reduce(&r, (char *)results[portable], sources, 2, sizeof a);
+            }
+            for (int i = 0; i < ALL; i++) {
+                uint16_t x = results[0][i], y = results[1][i];
+                if (x != y && ((x & MAGNITUDE) <= INFINITE || (y & MAGNITUDE) <= INFINITE)) {
+                    fprintf(stderr, "op %d of %#x and %#x: %#x, not %#x\n", op, a[i], b[i], x, y);
+                    exit(1);
+                }
+            }
+        }
+    }
 }

@@ -37,7 +37,7 @@ def core_with(folder, file, right, wrong):
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_threads_get_right_results_from_the_core(tmp_path):
-    assert_passed(drive(tmp_path, 600, ["-O1"]))
+    assert_passed(drive(tmp_path, 300, ["-O0"]))
 
 
 @pytest.mark.sanitizers

@@ -18,6 +18,11 @@ enum {
     /* A broadcast or a large message is not pipelined in smaller steps than this. */
     LEAST_PIPELINE_STEP = 16 * KIB,
 
+    /* A call of so many chunks asks for the wide slots, which costs it two more rounds. */
+    WIDE_FROM_CHUNKS = 8,
+    /* A chunk that is not divided into shares is no longer than this, so that it stays cached. */
+    LONGEST_WHOLE_CHUNK = 256 * KIB,
+
     /* Direct access to a peer's array moves this much between checks that the peer is still there.
      */
     DIRECT_STEP = 512 * KIB,
@@ -28,7 +33,7 @@ enum {
     SLOW_BYTES = 128 * KIB,
     /* The background thread takes over an asynchronous request of this size at once. */
     URGENT_BYTES = 1 * MIB,
-    /* After this much EXTERNAL payload, a sender waits until its receiver has caught up. */
+    /* After this much SOCKET payload, a sender waits until its receiver has caught up. */
     BACKLOG_BYTES = 1 * MIB,
     /* How much a waiting rank takes in, unasked, from each blocked sender; see `sends_stall`. */
     INTAKE_BYTES = 16 * MIB,
