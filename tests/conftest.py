@@ -1,5 +1,8 @@
+import compileall
+import gc
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Or each of the many processes that import numpy would have threads that spin for a while.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 # A shell starts background jobs with Ctrl-C ignored, and every rank would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -24,6 +30,17 @@ JOB_VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
 )
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the source."""
+    if sys.dont_write_bytecode and not hasattr(config, "workerinput"):
+        for package in ("shm", "zmqdist", "tests"):
+            compileall.compile_dir(config.rootpath / package, quiet=2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection in a test walks all that has been imported
 
 
 @pytest.fixture(autouse=True)

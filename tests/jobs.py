@@ -1,10 +1,11 @@
-"""Running a test's code on real ranks."""
+"""Running a test's code on real ranks.
+
+Every rank imports this module, so pytest, which would double a rank's start, is imported late.
+"""
 
 import gc
 import importlib.util
 import warnings
-
-import pytest
 
 import zmqdist as dist
 from zmqdist.process_group.options import Options
@@ -19,6 +20,7 @@ TRANSPORTS = {
         {
             "mailbox": 1024,
             "slot": 4096,
+            "wide_slot": 8192,
             "slice_from": 8192,
             "stream_from": 16384,
             "eager_ring": 256,
@@ -33,6 +35,8 @@ TRANSPORTS = {
 
 def needs(*modules):
     """Skips a test unless these are installed, without the time that importing them takes."""
+    import pytest
+
     missing = [name for name in modules if not importlib.util.find_spec(name)]
     return pytest.mark.skipif(bool(missing), reason=f"needs {missing}")
 
@@ -91,6 +95,8 @@ def on_each_rank(size, transports=(), timeout=30):
             rank_pool.run(size, _on_shared_rank, _play, (test,), transport, timeout)
 
         if transports:
+            import pytest
+
             test.__defaults__ = None
             pytest.mark.parametrize("transport", transports)(test)
         test.__module__, test.__qualname__ = scenario.__module__, scenario.__qualname__

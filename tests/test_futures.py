@@ -1,10 +1,13 @@
 import asyncio
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
+from tests.failures.interrupts import with_handler
 from zmqdist.base.futures import Future, wait_all
 
 
@@ -17,6 +20,18 @@ def test_a_future_is_completed_once():
     with pytest.raises(RuntimeError, match="done already"):
         future.set_exception(KeyError())
     assert future.done() and future.wait() == future.value() == 3
+
+
+def test_result_and_exception_wait_as_in_the_standard_library():
+    good, bad = Future(), Future()
+    for wait in (good.result, good.exception):
+        with pytest.raises(TimeoutError):
+            wait(0)
+    good.set_result(1)
+    threading.Timer(0.01, bad.set_exception, [error := KeyError()]).start()
+    assert (good.result(0), good.exception(), bad.exception(30)) == (1, None, error)
+    with pytest.raises(KeyError):
+        bad.result()
 
 
 def test_only_an_exception_can_be_set_as_one():
@@ -111,3 +126,31 @@ def test_awaiting_leaves_the_loop_free_and_may_be_given_up():
     assert asyncio.run(main()) == 4
     abandoned.set_result(5)
     assert abandoned.value() == 5
+
+
+def test_a_signal_that_reaches_another_thread_still_ends_a_wait():
+    def interrupt_this_thread():
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+    (timer := threading.Timer(0.1, interrupt_this_thread)).start()
+    with pytest.raises(KeyboardInterrupt):
+        Future().wait()
+    timer.join()
+
+
+def test_callbacks_run_once_wherever_a_finalizer_completes_another_future():
+    def complete(name):
+        future = Future()
+        future.add_done_callback(lambda _: calls.append(name))
+        future.set_result(None)
+
+    def on_a_new_thread(at):
+        with ThreadPoolExecutor(1) as pool:
+            calls.clear()
+            actions = partial(complete, "first"), partial(complete, "second")
+            return pool.submit(with_handler, *actions, at).result()
+
+    calls = []
+    for at in range(1, on_a_new_thread(None) + 1):
+        on_a_new_thread(at)
+        assert sorted(calls) == ["first", "second"]

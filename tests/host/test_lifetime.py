@@ -49,3 +49,36 @@ child.join()
     assert box.python(box.write(IMPORTS + text)).stdout == (
         "child disowns\nchild closes\nparent closes\n"
     )
+
+
+def test_what_outlives_the_modules_ends_quietly(box):
+    """Once numba has compiled a function, it keeps a program's globals for that long."""
+    text = """
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        others = dist.FileStore("store"), dist.TCPStore("127.0.0.1", store.port)
+        dist.init_process_group(shm_threshold=100)
+        world = dist.group.WORLD
+        sys.kept = list(sys.modules.values())
+        """
+    result = box.python(box.write(text, zmqdist=True))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_an_exit_handler_may_be_the_first_to_need_a_thread(box):
+    """Python 3.12 refuses to start one there."""
+    text = """
+        import atexit
+
+        @atexit.register
+        def report():
+            total = np.ones(1)
+            time.sleep(0.1 * RANK)
+            work = dist.all_reduce(total, async_op=True)
+            print(work.get_future().then(lambda _: total[0]).wait())
+            with dist.TCPStore("127.0.0.1", 0, is_master=True) as store:
+                print(store.add("n", 3))
+
+        dist.init_process_group()
+        """
+    result = box.job(2, "--no-tags", box.write(text, zmqdist=True))
+    assert (sorted(result.stdout.split()), result.stderr) == (["2.0", "2.0", "3", "3"], "")

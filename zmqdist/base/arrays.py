@@ -1,13 +1,24 @@
 """Any array or CPU tensor, as a numpy array on the same memory. Never imports torch."""
 
+import contextlib
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from shm.dtypes import BFLOAT16
 
 Array = np.ndarray[Any, np.dtype[Any]]
+
+
+class _HasShape(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+Rows = Sequence[Any] | _HasShape
+"""An array or a tensor for each rank: in a list, or as the rows of one."""
 
 
 def is_tensor(value: object) -> bool:
@@ -24,7 +35,9 @@ def as_array(value: Any, what: str, *, writable: bool = False) -> Array:
             "send those with broadcast_value or all_gather_values"
         )
     if writable and not array.flags.writeable:
-        raise ValueError(f"{what} is read-only, but the result is written to it")
+        raise ValueError(
+            f"{what} is read-only, but the result is written to it; pass a copy from np.array()"
+        )
     if writable and not array.flags.c_contiguous and _repeats_elements(array):
         raise ValueError(f"{what} has elements that share memory, so it cannot hold the result")
     return array
@@ -42,6 +55,16 @@ def bytes_of(array: Array) -> Array:
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     return "bfloat16" if dtype == BFLOAT16 else str(dtype)
+
+
+def usable_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """With ml_dtypes, numpy can compute with bfloat16 and not only hold it."""
+    with contextlib.suppress(ImportError):
+        if dtype == BFLOAT16:
+            import ml_dtypes
+
+            dtype = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def describe(array: Array) -> str:
@@ -68,14 +91,19 @@ def _view(value: Any, what: str, writable: bool) -> Array:
         return np.asarray(value)
     try:
         return np.asarray(memoryview(value))
-    except (TypeError, ValueError):
+    except (BufferError, TypeError, ValueError):
         pass
-    if hasattr(value, "__dlpack__"):
-        if value.__dlpack_device__()[0] != 1:
-            raise ValueError(f"{what} is not in the CPU's memory, and zmqdist is CPU only")
-        array = np.from_dlpack(value)
-        return _allow_writes(value, array) if writable and not array.flags.writeable else array
-    raise TypeError(f"{what} must be a numpy array or a CPU tensor, not {type(value).__name__}")
+    kind = type(value).__name__
+    if not hasattr(value, "__dlpack__"):
+        raise TypeError(f"{what} must be a numpy array or a CPU tensor, not {kind}")
+    if value.__dlpack_device__()[0] != 1:
+        raise ValueError(f"{what} is not in the CPU's memory, and zmqdist is CPU only")
+    try:
+        return np.from_dlpack(value)  # which is read-only unless the exporter says otherwise
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TypeError(
+            f"{what} is a {kind} that numpy cannot view ({error}); pass a copy from np.array()"
+        ) from None
 
 
 class _Memory:
@@ -97,17 +125,6 @@ class _Memory:
             "shape": shape,
             "strides": strides,
         }
-
-
-def _allow_writes(producer: Any, array: Array) -> Array:
-    """numpy takes all memory from DLPack's first version for read-only. That version has no flag
-    for it, so a producer refuses to export memory which really is."""
-    try:
-        producer.__dlpack__()
-    except BufferError:
-        return array
-    memory = _Memory(array, array.ctypes.data, array.itemsize, array.shape, array.strides)
-    return np.asarray(memory).view(array.dtype)
 
 
 def _view_tensor(tensor: Any, what: str, writable: bool) -> Array:

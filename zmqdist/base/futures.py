@@ -4,15 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
+from zmqdist.base.units import Timeout, to_duration
+
+_SIGNAL_SECONDS = 0.25
 T = TypeVar("T")
 U = TypeVar("U")
 _log = logging.getLogger(__name__)
 _Step = tuple[Callable[[Any], object], "Future[Any] | None"]
 """A callback, and the future that gets its result, if any."""
+
+
+_MOST_NESTED = 16
+
+
+class _Running(threading.local):
+    """The callbacks that a thread is in. Beyond a certain depth, further ones are postponed until
+    the innermost returns or waits, so a callback may attach itself again any number of times."""
+
+    depth = 0
+
+    @property
+    def postponed(self) -> list[tuple[Future[Any], _Step]]:
+        """It is made on first use, since a finalizer could interrupt an `__init__`."""
+        steps: list[tuple[Future[Any], _Step]] = vars(self).setdefault("steps", [])
+        return steps
+
+
+_running = _Running()
 
 
 class Future(Generic[T]):
@@ -39,12 +62,41 @@ class Future(Generic[T]):
         self._await(None)
         return self.value()
 
+    def result(self, timeout: Timeout | None = None) -> T:
+        """Wait for the value, as a future of `concurrent.futures` does.
+
+        Args:
+            timeout: Seconds or a `timedelta`; no limit if None.
+
+        Raises:
+            TimeoutError: The future was not done in time. It can be waited for again.
+            Exception: The future's own.
+        """
+        self.exception(timeout)
+        return self.value()
+
+    def exception(self, timeout: Timeout | None = None) -> BaseException | None:
+        """Wait until the future is done, and return its exception, or None if it has a value.
+
+        Args:
+            timeout: Seconds or a `timedelta`; no limit if None.
+
+        Raises:
+            TimeoutError: The future was not done in time. It can be waited for again.
+        """
+        seconds = None if timeout is None else to_duration(timeout)
+        if not self._await(seconds):
+            raise TimeoutError(f"the future was not done within {seconds:g} s")
+        return self._error
+
     def value(self) -> T:
         """Return the value of a future that is done, or raise its exception.
 
         Raises:
             RuntimeError: The future is not done yet.
         """
+        if not self.done():
+            run_postponed_callbacks()
         if not self.done():
             raise RuntimeError("the future is not done yet; call wait()")
         if self._error is not None:
@@ -123,11 +175,16 @@ class Future(Generic[T]):
 
     def _await(self, seconds: float | None) -> bool:
         """Whether the future was done in time."""
-        limit = -1 if seconds is None else min(seconds, threading.TIMEOUT_MAX)
         if self.done():
             return True
+        run_postponed_callbacks()
+        left = math.inf if seconds is None else seconds
+        # A signal does not end the wait if it comes just before it, or goes to another thread.
+        is_main = threading.get_ident() == threading.main_thread().ident
+        most = _SIGNAL_SECONDS if is_main else threading.TIMEOUT_MAX
         try:
-            self._pending.acquire(timeout=limit)
+            while not self._pending.acquire(timeout=min(left, most)) and left > most:
+                left -= most
         finally:  # even after Ctrl-C, the next waiter must get through
             with self._guard:
                 if self._callbacks is None and self._pending.locked():
@@ -164,31 +221,49 @@ class Future(Generic[T]):
         self._run_callbacks([(callback, chained)])
 
     def _run_callbacks(self, steps: list[_Step]) -> None:
-        """Run callbacks, and those of the futures that they complete.
+        _running.postponed.extend([(self, step) for step in steps])
+        if _running.depth < _MOST_NESTED:
+            run_postponed_callbacks()
 
-        This is a loop, so that a chain of futures may be longer than the recursion limit.
 
-        Ctrl-C or `sys.exit` in a callback still ends the main thread, but never one of ours.
-        """
-        stack: list[tuple[Future[Any], _Step]] = [(self, step) for step in reversed(steps)]
-        interruption = None
-        while stack:
-            done, (callback, chained) = stack.pop()
-            value, error = None, None
-            try:
-                value = callback(done)
-            except BaseException as raised:
-                error = raised
-                on_main = threading.current_thread() is threading.main_thread()
-                if on_main and isinstance(raised, KeyboardInterrupt | SystemExit):
-                    interruption = raised
-                elif chained is None:
-                    _log.exception("a future's callback raised")
-            if chained is not None:
-                with contextlib.suppress(RuntimeError):  # somebody has completed it by hand
-                    stack += [(chained, step) for step in reversed(chained._settle(value, error))]
-        if interruption:
-            raise interruption
+def run_postponed_callbacks() -> None:
+    """Run this thread's callbacks that are due, and those of the futures that they complete.
+
+    This is a loop, so that a chain of futures may be longer than the recursion limit.
+
+    Ctrl-C or `sys.exit` in a callback still ends the main thread, but never one of ours.
+    """
+    stack: list[tuple[Future[Any], _Step]] = []
+    interruption, depth = None, _running.depth
+    while _take_postponed(stack):
+        done, (callback, chained) = stack.pop()
+        value, error = None, None
+        try:
+            _running.depth = depth + 1
+            value = callback(done)
+        except BaseException as raised:
+            error = raised
+            on_main = threading.current_thread() is threading.main_thread()
+            if on_main and isinstance(raised, KeyboardInterrupt | SystemExit):
+                interruption = raised
+            elif chained is None or isinstance(raised, RecursionError):
+                _log.exception("a future's callback raised")
+        finally:
+            _running.depth = depth
+        if chained is not None:
+            with contextlib.suppress(RuntimeError):  # somebody has completed it by hand
+                stack += [(chained, step) for step in reversed(chained._settle(value, error))]
+    if interruption:
+        raise interruption
+
+
+def _take_postponed(stack: list[tuple[Future[Any], _Step]]) -> bool:
+    """Move them onto the stack one by one, since a finalizer may run the rest at any point."""
+    if postponed := _running.postponed:
+        with contextlib.suppress(IndexError):
+            while postponed:
+                stack.append(postponed.pop())
+    return bool(stack)
 
 
 def _check_callable(callback: object) -> None:

@@ -67,6 +67,11 @@ def to_whole(text: str, what: str) -> int:
         raise ValueError(f"{what} must be a whole number, not {text!r}") from None
 
 
+def as_ascii(text: str) -> str:
+    """A path or a variable, which may hold any bytes, as text that can be sent and compared."""
+    return repr(os.fsencode(text))[2:-1]
+
+
 def variable(name: str) -> str | None:
     """An environment variable without stray spaces; None if it is unset or blank."""
     return os.environ.get(name, "").strip() or None

@@ -1,11 +1,37 @@
-"""How many more files this process may open. ZeroMQ aborts the process when it runs out."""
+"""File descriptors, and how many more this process may open. ZeroMQ aborts it when none is left."""
 
+import ctypes
+import errno
 import os
 import resource
+from collections.abc import Callable
 
 from zmqdist.errors import DistNetworkError
 
 _RESERVE = 32  # for the connections that peers open without asking
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Descriptor:
+    """Closes a descriptor when it is collected."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self._fd)
+
+
+def file_in_memory(name: bytes) -> Descriptor:
+    """conda's builds of Python lack `os.memfd_create`."""
+    if (fd := _libc.memfd_create(name, _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return Descriptor(fd)
 
 
 def make_room_for(count: int, what: str) -> None:
@@ -19,6 +45,15 @@ def make_room_for(count: int, what: str) -> None:
         )
     if needed > limit:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * needed, highest), highest))
+
+
+def has_room_for(count: int, pid: int) -> bool:
+    """Whether that process can open so many more and keep its reserve. True if it is hidden."""
+    try:
+        limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
+        return len(os.listdir(f"/proc/{pid}/fd")) + count + _RESERVE <= limit
+    except OSError as error:
+        return error.errno not in (errno.EMFILE, errno.ENFILE)
 
 
 def require_descriptors(who: str = "this process") -> None:

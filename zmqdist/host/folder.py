@@ -58,7 +58,7 @@ def remove_if_empty() -> None:
 def sweep() -> None:
     """Remove the sockets and segments of killed jobs. A live job holds locks on its own."""
     shm.sweep()
-    with contextlib.suppress(FileNotFoundError, DistNetworkError):
+    with contextlib.suppress(OSError, DistNetworkError):  # a leftover must not fail a new job
         check_private()
         shm.sweep(path())
         for lock in abandoned(path(), suffix=LOCK_SUFFIX):

@@ -33,11 +33,12 @@ class Closer:
         self.stage = stage
         self.disown = disown
         self._close = close
-        self._owner = weakref.ref(owner, lambda _: self())
+        self._owner: object = weakref.ref(owner, lambda _: self())
         _open[self] = os.getpid()
         _hook_multiprocessing()
 
     def __call__(self) -> None:
+        self._owner = None  # which may outlive this module's globals, at the very end
         if _open.pop(self, None) == os.getpid():
             self._close()
 

@@ -5,20 +5,40 @@ import math
 import os
 
 from shm import cgroup
-from zmqdist.base.units import MIB, to_bytes, variable
+from zmqdist.base.units import MIB, as_ascii, to_bytes, variable
 
 
 @functools.cache
 def pid_namespace() -> str:
     """Equal in two processes if an id means the same process to both."""
-    with open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return f"{_boot_id()}/{namespace_number('pid')}"
+
+
+def namespace_number(kind: str) -> int:
+    """The inode of one of this process's namespaces, or 0 if the kernel does not number them.
+
+    Older versions of gVisor make up a new number at each look.
+    """
+    try:
+        first, second = (os.stat(f"/proc/self/ns/{kind}").st_ino for _ in range(2))
+    except FileNotFoundError:  # the kernel was built without this kind
+        return 0
+    return first if first == second else 0
+
+
+def _boot_id() -> str:
+    """Where there is none, as in older versions of gVisor, the moment at which /proc was made."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            return boot.read().strip()
+    except (FileNotFoundError, PermissionError):
+        return str(os.stat("/proc").st_ctime_ns)
 
 
 def host_id() -> str:
     """Equal in processes that can share memory and see each other die."""
     memory = os.stat("/dev/shm").st_dev if os.path.isdir("/dev/shm") else None
-    return variable("ZMQDIST_HOST_ID") or f"{pid_namespace()}/{memory}"
+    return as_ascii(variable("ZMQDIST_HOST_ID") or f"{pid_namespace()}/{memory}")
 
 
 def usable_cores() -> list[int]:

@@ -55,7 +55,7 @@ def _exists(pid: int) -> bool:
     """For a process that /proc does not show. A zombie counts as alive here."""
     try:
         os.kill(pid, 0)
-    except OSError as error:
+    except (OSError, OverflowError) as error:
         return not isinstance(error, ProcessLookupError)
     return True
 

@@ -8,11 +8,13 @@ from zmqdist.base.units import read_seconds, to_bytes, variable
 KNOWN = (
     "ZMQDIST_GROUP_TIMEOUT",
     "ZMQDIST_HOST_ID",
+    "ZMQDIST_PIN",
     "ZMQDIST_PORTABLE",
     "ZMQDIST_REPLACE_GLOO",
     "ZMQDIST_RUNTIME_DIR",
     "ZMQDIST_SHM_THRESHOLD",
     "ZMQDIST_STORE",
+    "ZMQDIST_THREADS",
     "ZMQDIST_TRACE",
 )
 _OFF, _ON = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
