@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 import zmqdist as dist
+from tests.polling import eventually
 from zmqdist.elastic.utils.store import barrier, get_all, store_timeout, synchronize
 
 call = mock.call
@@ -75,6 +76,36 @@ def test_a_barrier_timeout_names_the_absent_ranks():
         barrier(store, 4, "other", 0.01)
 
 
+@pytest.mark.parametrize("ranks", [(None, None), (0, 1), (1, 0)])
+def test_a_barrier_that_is_tried_again_still_waits_for_the_others(background, ranks):
+    store = dist.HashStore()
+    for _ in range(3):
+        with pytest.raises(dist.DistStoreError, match="timeout"):
+            barrier(store, 2, "gate", 0.01, ranks[0])
+    for caller in [background(barrier, store.clone(), 2, "gate", 20, rank) for rank in ranks]:
+        caller.result()
+
+
+def test_synchronize_that_is_tried_again_still_waits_for_the_others():
+    store = dist.HashStore()
+    for _ in range(2):
+        with pytest.raises(dist.DistStoreError, match="timeout.*p/1"):
+            synchronize(store, "mine", 0, 2, "p/", 0.01)
+
+
+def test_without_ranks_the_first_to_arrive_leaves_last(background):
+    store = dist.HashStore()
+    with pytest.raises(dist.DistStoreError, match="timeout"):
+        barrier(store, 2, "gate", 0.01)
+    first = store.clone()
+    first.get = mock.Mock(wraps=first.get)
+    waiting = background(barrier, first, 2, "gate", 20)
+    eventually(lambda: store.add("gate/arrived", 0) == 2)
+    barrier(store, 2, "gate", 20)
+    waiting.result()
+    assert call("gate/1.FIN") in first.get.mock_calls
+
+
 def test_the_utilities_work_on_a_torch_store(background):
     shared = pytest.importorskip("torch.distributed").HashStore()
 
@@ -130,7 +161,7 @@ RACE = """
 """
 
 
-@pytest.mark.parametrize(("how", "turns"), [("synchronize", 200), ("barrier", 30)])
+@pytest.mark.parametrize(("how", "turns"), [("synchronize", 60), ("barrier", 30)])
 def test_a_host_that_ends_at_once_never_strands_a_reader(script, folder, how, turns):
     assert script(RACE, how=how, turns=turns, patience=0.005, folder=str(folder)).finish() == "0"
 

@@ -127,6 +127,18 @@ def test_a_rank_that_comes_after_a_refusal_hears_why(master, elsewhere):
         join(master, 0, 2)
 
 
+def test_a_rank_that_reads_its_own_entry_late_is_refused_too(master, elsewhere, monkeypatch):
+    def append_and_fall_behind(log, entry):
+        monkeypatch.undo()
+        log.append(entry)
+        assert "both claim rank 1" in twin.line()
+
+    twin = elsewhere(1, 2)
+    monkeypatch.setattr(Log, "append", append_and_fall_behind)
+    with pytest.raises(dist.DistBackendError, match="both claim rank 1"):
+        join(master, 1, 2, seconds=5)
+
+
 def test_a_second_claim_on_a_formed_group_is_refused(master, elsewhere, monkeypatch):
     monkeypatch.setattr(protocol, "_GRACE", 0.1)
     assert [rank.line() for rank in (elsewhere(0, 2), elsewhere(1, 2))] == ["joined"] * 2

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import zmqdist as dist
+from tests.forking import held_by_another_thread, in_a_child
 from tests.polling import eventually
 from zmqdist.store.protocol import Request
 from zmqdist.store.table import Blocked, Table
@@ -154,3 +155,14 @@ def test_a_file_url_may_name_localhost(folder):
     dist.init_process_group(init_method=f"file://LocalHost{folder}/store", rank=0, world_size=1)
     assert (folder / "store").exists()
     dist.destroy_process_group()
+
+
+def test_a_child_may_use_its_copy_of_a_hash_store_that_another_thread_was_using():
+    store = dist.HashStore()
+    store.set("before", "the fork")
+
+    def child():
+        assert (store.get("before"), store.add("count", 1)) == (b"the fork", 1)
+
+    with held_by_another_thread(store._contents._lock):
+        in_a_child(child)

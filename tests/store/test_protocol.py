@@ -39,6 +39,7 @@ def exchange(bare, *frames):
 
 
 def test_a_bare_req_socket_speaks_every_operation(master, connect):
+    caller = encode([[[1, 0, "elsewhere"], 7], b"call"])
     bare = connect(master.endpoint)
     for request, result in [
         (("set", ["a", "b"], [b"1", b"2"]), None),
@@ -57,6 +58,8 @@ def test_a_bare_req_socket_speaks_every_operation(master, connect):
         (("queue_pop", ["q"], [], 1), b"item"),
         (("arrive", ["gate"], [], 1), 1),
         (("pass", ["gate"], [], 1), None),
+        (("arrive", ["gate"], [caller], 2), 3),
+        (("leave", ["gate"], [caller], 3), False),
     ]:
         assert exchange(bare, frame(*request)) == ["ok", result], request
     assert master.multi_get(["a", "b"]) == [b"15", b"3"]
@@ -99,6 +102,7 @@ def test_bad_requests_get_an_error_reply(master, connect):
         ([frame("eval", ["k"])], "unknown operation 'eval'"),
         ([frame("set", ["k", "l"], [b"v"])], "wrong number"),
         ([frame("arrive", ["k"], [], 0)], "0 clients"),
+        ([frame("arrive", ["k"], [b"me"], 2)], "malformed caller"),
         ([frame("set", ["k" * 70_000], [b"v"])], "64 KiB"),
         ([frame("set", ["k"], [b"v"]), b"more"], "one frame"),
     ]:
@@ -115,6 +119,7 @@ def test_no_input_stops_the_server_or_changes_other_keys(master, connect):
     operations = (
         *("set", "get", "wait", "check", "append", "add", "compare_set", "delete_key", "hello"),
         *("list_keys", "num_keys", "queue_push", "queue_pop", "queue_len", "arrive", "pass", "bye"),
+        "leave",
     )
     oddities = [None, True, -(2**63), 2**64 - 1, float("nan"), -1e308, "", b"", {}, [[]], ["k"] * 3]
     marker = [b"marker", b"", frame("check", [])]

@@ -35,7 +35,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    for module in ("os", "time"):
+    for module in ("os", "clock"):
         monkeypatch.setattr(waiter, module, machine)
     return machine
 
@@ -43,7 +43,7 @@ def machine(monkeypatch):
 def test_it_stays_awake_only_after_a_short_wait_and_only_briefly(machine):
     assert machine.awake_for(0.0001) == 0
     assert machine.awake_for(0.0001) == pytest.approx(0.0001, abs=0.00002)
-    assert 0 < machine.awake_for(0.5) < 0.0005
+    assert 0 < machine.awake_for(0.5) < 0.0011
     assert machine.awake_for(0.5) == 0
 
 

@@ -9,8 +9,8 @@ import logging
 import math
 import mmap
 import struct
-import time
 
+from zmqdist.base import clock
 from zmqdist.diagnostics.places import current_frames, merged_lines, users_place
 
 WARNING_SECONDS = 10.0
@@ -33,7 +33,7 @@ class StallWatch:
 
     def note_wait(self, call: str, waited: float) -> None:
         """This rank has waited in a call for so long. Warn if all the others are stuck too."""
-        now, place = time.monotonic(), users_place(current_frames())
+        now, place = clock.monotonic(), users_place(current_frames())
         self._write(
             now - waited, now + _VALID_SECONDS, call + (f", at {place[0]}" if place else "")
         )
@@ -54,7 +54,7 @@ class StallWatch:
     def note_idle(self, is_idle: bool) -> None:
         """A rank that has returned from its task will not help the ranks that wait for it."""
         if not self._memory.closed:
-            self._write(time.monotonic(), math.inf if is_idle else 0, "its function has returned")
+            self._write(clock.monotonic(), math.inf if is_idle else 0, "its function has returned")
 
     def _write(self, since: float, until: float, text: str) -> None:
         """The times go last, so that a reader which finds them valid finds the text whole."""

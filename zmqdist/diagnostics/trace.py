@@ -18,7 +18,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shm.reentry import is_held
+from zmqdist.base import clock
 from zmqdist.host.lifetime import Closer, Stage
+from zmqdist.host.threads import Daemon
 from zmqdist.host.variables import trace_variable
 
 _OPENING = (
@@ -65,9 +68,8 @@ class Trace:
         self._events: list[dict[str, Any]] = []
         self._waits: Counter[str] = Counter()
         self._named: set[int] = set()
-        self._flushing = False
         self._closer = Closer(self, Stage.SERVERS, lambda: self.flush(_LOCK_SECONDS))
-        threading.Thread(target=self._flush_often, name="zmqdist-trace", daemon=True).start()
+        Daemon("zmqdist-trace", self._flush_often).start()
 
     def record(
         self,
@@ -92,7 +94,7 @@ class Trace:
         }
         if error is not None:
             arguments["error"] = f"{type(error).__name__}: {error}"[:1000]
-        start, end = start_ns / 1e3, (end_ns or time.monotonic_ns()) / 1e3
+        start, end = start_ns / 1e3, (end_ns or clock.monotonic_ns()) / 1e3
         event = {"name": name, "pid": rank, "tid": threading.get_native_id(), "ts": start}
         with self._lock:
             if len(self._events) >= _MOST_KEPT:
@@ -110,46 +112,47 @@ class Trace:
             else:
                 self._events.append(event | {"ph": "X", "dur": end - start, "args": arguments})
                 self._waits.update({str(r): seconds for r, seconds in waits.items()})
-            if error is not None or len(self._events) >= _BATCH:
-                self.flush()
+        if error is not None or len(self._events) >= _BATCH:
+            self.flush()
 
     def begin(
         self, rank: int, name: str, details: Mapping[str, object], peer: int
     ) -> Callable[[BaseException | None], None]:
         """For an operation that only waits for `peer`. Call the result when it ends."""
-        start = time.monotonic_ns()
+        start = clock.monotonic_ns()
 
         def end(error: BaseException | None) -> None:
-            waits = {peer: (time.monotonic_ns() - start) / 1e9}
+            waits = {peer: (clock.monotonic_ns() - start) / 1e9}
             self.record(rank, name, start, details, waits, error, overlaps=True)
 
         return end
 
     def flush(self, seconds: float = 0) -> None:
         """Write the events, unless the file stays locked for that long."""
-        with self._lock:
-            if self._flushing or not self._events:  # a signal handler's call may come in between
-                return
+        if self.is_in_use():
+            return
+        with self._lock, contextlib.suppress(OSError, ValueError):  # no reason to fail the job
             try:
-                self._flushing = True
-                with contextlib.suppress(OSError, ValueError):  # that is no reason to fail the job
-                    if self._lock_file(seconds):
-                        self._write()
+                if self._events and self._lock_file(seconds):
+                    self._write()
             finally:
-                self._flushing = False
                 fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+    def is_in_use(self) -> bool:
+        """Whether this thread holds the lock, as when a finalizer has interrupted it."""
+        return is_held(self._lock)
 
     def summary_text(self) -> str:
         """The summary so far, in a sentence."""
         return str(self._summary()[1]["text"])
 
     def _lock_file(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+        deadline = clock.monotonic() + seconds
         while True:
             with contextlib.suppress(BlockingIOError, PermissionError):
                 fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
-            if time.monotonic() >= deadline:
+            if clock.monotonic() >= deadline:
                 return False
             time.sleep(0.001)
 

@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from zmqdist.base.units import to_whole, variable
 
+_FIRST_SPECIAL_STEP = (
+    0xFFFFFFF0  # SLURM's steps from here on, which it may print as negative numbers
+)
+
 
 class Launcher(NamedTuple):
     name: str
@@ -35,13 +39,36 @@ def find_launcher() -> Launcher | None:
         return Launcher("mpiexec", rank, size, _number("MPI_LOCALRANKID"), one_host, job)
 
     rank, size = _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_NTASKS")
-    # A batch script has these variables as well, but is only one process.
-    is_batch_script = variable("ENVIRONMENT") == "BATCH" and not variable("SLURM_STEP_ID")
-    if rank is not None and size and not is_batch_script:
+    if rank is not None and size and _is_in_a_step() and (rank or not _is_typed_at_a_shell()):
         one_host = (_number("SLURM_STEP_NUM_NODES") or _number("SLURM_NNODES") or 1) == 1
         job = f"{variable('SLURM_JOB_ID')}.{variable('SLURM_STEP_ID')}"
         return Launcher("SLURM", rank, size, _number("SLURM_LOCALID"), one_host, job)
     return None
+
+
+def _is_in_a_step() -> bool:
+    """A batch script and the shell of salloc have a task's variables, but are only one process."""
+    step = variable("SLURM_STEP_ID")
+    if step is None:
+        return variable("ENVIRONMENT") != "BATCH"
+    return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+
+
+def _is_typed_at_a_shell() -> bool:
+    """Whether the task is the shell of `srun --pty`, so that no other task runs this program.
+
+    The variable alone does not tell: `srun --pty python` has it, and so do the tasks of a further
+    `srun` from that shell. But only a shell at a terminal gives each command a process group.
+    """
+    if not variable("SLURM_PTY_PORT"):
+        return False
+    if (task := _number("SLURM_TASK_PID")) is None:
+        return True
+    try:
+        has_terminal = os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+        return has_terminal and os.getpgid(task) != os.getpgrp()
+    except OSError:  # the task is outside this container
+        return os.isatty(0)
 
 
 def _number(name: str) -> int | None:
@@ -56,7 +83,10 @@ def _process_manager() -> int:
     """
     import socket
 
-    with contextlib.suppress(OSError), socket.fromfd(_number("PMI_FD") or -1, 0, 0) as connection:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    with contextlib.suppress(OSError):
+        was_blocking = os.get_blocking(fd := _number("PMI_FD") or -1)
+        with socket.fromfd(fd, 0, 0) as connection:
+            os.set_blocking(fd, was_blocking)  # a default timeout for sockets has changed that
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         return int(struct.unpack("iii", credentials)[0])
     return os.getppid()

@@ -10,9 +10,11 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from shm import MAX_RANKS
-from zmqdist.base.units import to_whole, variable
+from zmqdist.base import clock
+from zmqdist.base.units import as_ascii, to_whole, variable
 from zmqdist.errors import DistNetworkError, DistTimeoutError
 from zmqdist.host import folder
+from zmqdist.host.machine import namespace_number
 from zmqdist.rendezvous.environment import find_launcher
 from zmqdist.store.base import Store
 from zmqdist.store.client import ZmqStore
@@ -26,7 +28,8 @@ _ADVICE = "start the program with 'zmqdist run -n N', or set it on every rank"
 _PROBE = 0.5  # how long whatever holds an address has to answer as a store
 _PAUSE = 0.05
 _MOST_RANKS = 2**16
-_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "ZMQDIST_STORE")
+# These show that a process is part of a job. MASTER_ADDR and MASTER_PORT are set in many shells.
+_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "ZMQDIST_STORE")
 
 
 class RendezvousParams(NamedTuple):
@@ -62,21 +65,22 @@ def resolve_init_method(
     if store is not None:
         return RendezvousParams(adapt(store), rank, size)
     if scheme == "file":
-        from urllib.parse import unquote
+        from urllib.parse import unquote_to_bytes
 
         from zmqdist.store.file import FileStore
 
-        path = re.sub(r"(?i)^localhost/", "/", unquote(address)) + file_suffix
+        path = os.fsdecode(unquote_to_bytes(os.fsencode(address)))
+        path = re.sub(r"(?i)^localhost/", "/", path) + file_suffix
         return RendezvousParams(FileStore._with_timeout(path, seconds), rank, size)
     if scheme == "env" and size == 1:  # the variables may be those of a job that started this one
         from zmqdist.store.hash import HashStore
 
         return RendezvousParams(HashStore(), rank, size)
     if scheme == "env" and (launchers := variable("ZMQDIST_STORE")):
-        job = variable("MASTER_PORT") or ""
+        job = as_ascii(variable("MASTER_PORT") or "")
         return RendezvousParams(ZmqStore(launchers, timeout=seconds), rank, size, job=job)
     if scheme != "env":
-        endpoint = endpoints.parse(f"{scheme}://{address}")
+        endpoint = endpoints.parse(f"{scheme}://{address}", listening=rank == 0)
     elif launcher and launcher.is_on_one_host:
         endpoint = _local_endpoint(f"{launcher.name} {launcher.job}", 0)
     elif launcher and not variable("MASTER_ADDR"):
@@ -89,7 +93,7 @@ def resolve_init_method(
     elif variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return RendezvousParams(_torchruns_store(*_master(), seconds), rank, size)
     else:
-        endpoint = endpoints.tcp(*_master())
+        endpoint = endpoints.tcp(*_master(), listening=rank == 0)
     store = _host(endpoint, seconds) if rank == 0 else _connect(endpoint, seconds)
     return RendezvousParams(store, rank, size, hosted_by_rank_0=True)
 
@@ -160,15 +164,15 @@ def _required(name: str) -> str:
 
 
 def _master() -> tuple[str, int]:
-    host = _required("MASTER_ADDR").lower().replace("localhost", "127.0.0.1")
+    host = _required("MASTER_ADDR").lower()
     port = to_whole(_required("MASTER_PORT"), "MASTER_PORT")
     if not 0 <= port <= 65535:
         raise ValueError(f"MASTER_PORT must lie between 0 and 65535, not {port}")
-    return host, port
+    return "127.0.0.1" if host == "localhost" else host, port
 
 
 def _torchruns_store(host: str, port: int, seconds: float) -> Store:
-    from torch._C._distributed_c10d import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     store = TCPStore(host, port, timeout=timedelta(seconds=min(seconds, 1e8)))
     return PrefixStore(f"restart {variable('TORCHELASTIC_RESTART_COUNT')}", store)
@@ -176,8 +180,8 @@ def _torchruns_store(host: str, port: int, seconds: float) -> Store:
 
 def _local_endpoint(host: str, port: int) -> str:
     """On one host the address only names an ipc socket, since torchrun may be using the port."""
-    network = os.stat("/proc/self/ns/net").st_ino
-    return endpoints.private(f"env-{zlib.crc32(f'{host} {network}'.encode()):08x}-{port}")
+    network = namespace_number("net")
+    return endpoints.private(f"env-{zlib.crc32(os.fsencode(f'{host} {network}')):08x}-{port}")
 
 
 def _state(store: ZmqStore) -> State:
@@ -186,7 +190,7 @@ def _state(store: ZmqStore) -> State:
 
 def _host(endpoint: str, seconds: float) -> Store:
     """On rank 0: serve the store, or reuse the server that an earlier group has left there."""
-    deadline = time.monotonic() + min(seconds, LINGER_SECONDS + 1)
+    deadline = clock.monotonic() + min(seconds, LINGER_SECONDS + 1)
     while True:
         ours = running_at(endpoint)
         if not ours:
@@ -202,26 +206,26 @@ def _host(endpoint: str, seconds: float) -> Store:
             store.set_timeout(seconds)
             return store
         store.close()
-        if _state(store) is State.SERVING or time.monotonic() > deadline:
+        if _state(store) is State.SERVING or clock.monotonic() > deadline:
             raise endpoints.address_in_use(endpoint)
         time.sleep(_PAUSE)
 
 
 def _connect(endpoint: str, seconds: float) -> Store:
     """Connect to rank 0's store, and not to that of a job which is just ending."""
-    deadline = time.monotonic() + seconds
+    deadline = clock.monotonic() + seconds
     while True:
         try:
-            store = ZmqStore(endpoint, timeout=max(deadline - time.monotonic(), 0.01))
+            store = ZmqStore(endpoint, timeout=max(deadline - clock.monotonic(), 0.01))
         except DistNetworkError as error:
-            if time.monotonic() < deadline:
+            if clock.monotonic() < deadline:
                 raise
             raise DistTimeoutError(f"rank 0 did not arrive: {error}", [0]) from None
         if _state(store) is not State.EXITING:
             store.set_timeout(seconds)
             return store
         store.close()
-        if time.monotonic() > deadline:
+        if clock.monotonic() > deadline:
             raise DistTimeoutError(
                 f"rank 0 did not arrive within {seconds:g} s: "
                 f"an earlier job is still ending at {endpoint}",

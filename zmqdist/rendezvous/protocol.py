@@ -17,6 +17,7 @@ from typing import NoReturn
 import msgspec
 from msgspec.msgpack import decode, encode
 
+from zmqdist.base import clock
 from zmqdist.errors import (
     DistBackendError,
     DistError,
@@ -38,7 +39,10 @@ _RECENT = 30.0  # for how long after that a rank that arrives is still told of t
 
 
 class PeerInfo(msgspec.Struct, tag=True):
-    """What a rank announces. `settings` must be equal on all ranks, and `payload` may differ."""
+    """What a rank announces. `settings` must be equal on all ranks, and `payload` may differ.
+
+    zmqdist's version is among them. So this and the log must keep their form in every release.
+    """
 
     rank: int
     size: int
@@ -100,7 +104,7 @@ class Rendezvous:
         self._store.set_timeout(max(seconds, _GRACE))
         self._title = f"rendezvous for {topic.partition('/')[0]}"
         self._seconds = seconds
-        self._deadline = time.monotonic() + seconds
+        self._deadline = clock.monotonic() + seconds
         self._names = names or range(params.size)
         self._expected = expected
         self._attempt: int | None = None
@@ -115,7 +119,7 @@ class Rendezvous:
         info = PeerInfo(rank, size, Process.current(), dict(settings), payload, os.urandom(8))
         self._expected = self._expected or launched_processes(self._params.store, size)
         earlier_conflict = self._announce(info)
-        give_up_at = time.monotonic() + _GRACE
+        give_up_at = clock.monotonic() + _GRACE
         conflict = None
         while not self._is_complete():
             if self._is_stale(info):
@@ -123,9 +127,9 @@ class Rendezvous:
                 earlier_conflict, conflict = self._announce(info), None
                 continue
             if not conflict and (conflict := _conflict(self._peers, self._names)):
-                give_up_at = time.monotonic() + _GRACE
+                give_up_at = clock.monotonic() + _GRACE
             everyone_knows = len(self._peers) >= max(other.size for other in self._peers)
-            overdue = time.monotonic() > min(give_up_at, self._deadline)
+            overdue = clock.monotonic() > min(give_up_at, self._deadline)
             if conflict and (everyone_knows or overdue):
                 self._fail(_Failure(f"{self._title}: {_conflict(self._peers, self._names)}"))
             if earlier_conflict and overdue and len(self._peers) == 1:
@@ -146,8 +150,8 @@ class Rendezvous:
 
     def await_failure(self) -> NoReturn:
         """Wait for another rank to report its failure, whose effect this rank has seen already."""
-        give_up_at = time.monotonic() + _GRACE
-        while time.monotonic() < give_up_at:
+        give_up_at = clock.monotonic() + _GRACE
+        while clock.monotonic() < give_up_at:
             self._wait(set())
         raise DistBackendError(f"{self._title}: rank 0's shared memory cannot be found from here")
 
@@ -213,7 +217,7 @@ class Rendezvous:
             self._append(info)
             if self._is_complete():
                 self._log.signal(self._step)
-            if self._failure:
+            if self._failure and info not in self._peers:  # it had failed before this rank came
                 self._conclude()
             elif self._is_stale(info):
                 self._end_attempt()
@@ -232,7 +236,9 @@ class Rendezvous:
             return None
         outcome = decode(self._store.get(key), type=_Outcome)
         peers = outcome.peers
-        if time.time() - outcome.time > _RECENT or any(c.process == info.process for c in peers):
+        if clock.since_epoch() - outcome.time > _RECENT or any(
+            c.process == info.process for c in peers
+        ):
             return None
         if all(other.size != info.size for other in peers):
             return None
@@ -249,7 +255,7 @@ class Rendezvous:
 
     def _collect(self, ranks: Sequence[int], payload: bytes) -> list[bytes]:
         self._step += 1
-        self._deadline = max(self._deadline, time.monotonic() + _GRACE)
+        self._deadline = max(self._deadline, clock.monotonic() + _GRACE)
         if self._params.rank in ranks:
             self._append(_Message(self._params.rank, self._step, payload))
             if all((self._step, rank) in self._messages for rank in ranks):
@@ -272,7 +278,7 @@ class Rendezvous:
         dead = self._dead()
         if dead and not self._read():  # they may have done their part and left
             self._fail(_Failure(f"{self._title}: {name_ranks(dead)} died or left", dead=dead))
-        if not dead and missing and time.monotonic() > self._deadline:
+        if not dead and missing and clock.monotonic() > self._deadline:
             late = [self._names[rank] for rank in missing]
             problem = f"{name_ranks(late)} did not arrive within {self._seconds:g} s"
             self._fail(_Failure(f"{self._title}: {problem}", late=late))
@@ -291,7 +297,7 @@ class Rendezvous:
 
     def _conclude(self) -> None:
         if self._failure or self._params.rank == 0:
-            outcome = _Outcome(self._peers, self._failure, time.time())
+            outcome = _Outcome(self._peers, self._failure, clock.since_epoch())
             self._store.compare_set(f"{self._attempt}/outcome", b"", encode(outcome))
         self._end_attempt()
 

@@ -6,6 +6,7 @@ way, and the table carries it out.
 base.py        `Store`, with the public methods
 protocol.py    requests and replies, and their encoding
 table.py       the contents, and what each request does to them
+barrier.py     who is waiting at a barrier
 hash.py        `HashStore`, whose table is in this process
 file.py        `FileStore`, whose users each replay a log of requests from a file
 client.py      `ZmqStore` and `TCPStore`, whose table is in a server

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import operator
@@ -10,9 +11,12 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from zmqdist.base.units import Timeout, to_seconds
-from zmqdist.store.protocol import Request, check_sizes
+from zmqdist.errors import DistError
+from zmqdist.store.barrier import new_caller
+from zmqdist.store.protocol import Request, StoreTimeoutError, check_sizes
 
 DEFAULT_TIMEOUT = 300.0
+_LEAVE_SECONDS = 0.01  # each kind of store adds the time that it may take to answer
 Text = str | bytes
 AnyStore = TypeVar("AnyStore", bound="Store")
 
@@ -205,18 +209,28 @@ class Store:
     def barrier(self, key: Text, world_size: int, timeout: Timeout | None = None) -> None:
         """Wait until several callers have arrived with the same key.
 
+        A caller that times out, is interrupted or dies no longer counts, so it may try again.
+
         Args:
             key: The barrier's name, which may be used again.
             world_size: The number of callers.
             timeout: Seconds or a `timedelta`; the store's timeout if None.
 
         Raises:
-            DistStoreError: The timeout passed.
+            DistStoreError: The timeout passed, or those who wait gave another `world_size`.
         """
         if not 0 < operator.index(world_size) < 2**31:
             raise ValueError(f"world_size must be at least 1 and below 2**31, not {world_size}")
-        full_count = self._call("arrive", [_key(key)], [], operator.index(world_size), timeout)
-        self._call("pass", [_key(key)], [], full_count, timeout)
+        keys, caller, ticket = [_key(key)], [new_caller()], 0
+        try:
+            ticket = self._call("arrive", keys, caller, operator.index(world_size), timeout)
+            self._call("pass", keys, caller, ticket, timeout)
+        except BaseException as error:
+            with contextlib.suppress(DistError, ValueError):  # the first error says more
+                has_opened = self._call("leave", keys, caller, ticket, _LEAVE_SECONDS)
+                if has_opened and isinstance(error, StoreTimeoutError):
+                    return  # the others have counted this caller, and gone on
+            raise
 
     @property
     def timeout(self) -> timedelta:

@@ -43,7 +43,7 @@ class ZmqStore(Store):
         wait_for_workers: bool = True,
     ) -> None:
         self._seconds = to_seconds(timeout)
-        self.endpoint = endpoints.parse(endpoint)
+        self.endpoint = endpoints.parse(endpoint, listening=is_master)
         self._server: Server | None = None
         workers = 0 if world_size is None else operator.index(world_size) - 1
         if is_master:
@@ -87,7 +87,8 @@ class TCPStore(ZmqStore):
     """A store that one process, its master, serves on a TCP port. It has no authentication.
 
     Args:
-        host_name: The master's address. The master listens on that address only.
+        host_name: The master's address. The master listens on that address only, or on all of
+            them if this is its host's own name and resolves to loopback, as on Debian.
         port: The master's port. With 0 the master picks a free one, which is then its `port`.
         world_size: The number of users, the master included, if the master should know of them.
         is_master: Serve the store from a thread of this process. Exactly one user passes True.
@@ -121,7 +122,7 @@ class TCPStore(ZmqStore):
     ) -> None:
         del multi_tenant, use_libuv  # accepted for scripts written for torch
         port = int(port) if isinstance(port, str) else operator.index(port)
-        endpoint = endpoints.tcp(host_name, port)
+        endpoint = endpoints.tcp(host_name, port, listening=is_master)
         super().__init__(endpoint, world_size, is_master, timeout, wait_for_workers)
         self.host = host_name
         self.port = int(self.endpoint.rpartition(":")[2])

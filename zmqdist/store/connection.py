@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import time
 from typing import Any
 
 import msgspec
 
+from zmqdist.base import clock
 from zmqdist.errors import DistError, DistNetworkError
 from zmqdist.host.process import Process
 from zmqdist.store.protocol import (
@@ -41,12 +41,12 @@ class Connection:
 
     def execute(self, request: Request, grace: float = _GRACE) -> Any:
         request.server = self.server_info.server
-        deadline = time.monotonic() + request.timeout + grace
+        deadline = clock.monotonic() + request.timeout + grace
 
         def check() -> None:
             if self._ended or self.server_info.process.is_dead():
                 raise DisconnectedError
-            if time.monotonic() > deadline:
+            if clock.monotonic() > deadline:
                 raise StoreTimeoutError(
                     f"timeout after {request.timeout:g} s: the store at {self.endpoint} "
                     f"does not answer, and may still apply this {request.op}"
@@ -71,12 +71,12 @@ class Connection:
 
     def _say_hello(self, seconds: float, worker: bool) -> ServerInfo:
         """Waits for a server to appear. Unlike other requests, this one is safe to repeat."""
-        deadline = time.monotonic() + seconds
+        deadline = clock.monotonic() + seconds
         identity = msgspec.msgpack.encode(Process.current())
         hello = encode_request(Request("hello", [self._name], [identity], int(worker)))
 
         def check() -> None:
-            if time.monotonic() > deadline:
+            if clock.monotonic() > deadline:
                 check_not_removed(self.endpoint)
                 raise DistNetworkError(
                     f"timeout after {seconds:g} s: no zmqdist store answers at {self.endpoint}; "

@@ -14,8 +14,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from shm._core import sleep_on, wake
 from shm.claim import remove
+from shm.core import sleep_on, wake
+from shm.reentry import Section
+from zmqdist.base import clock
 from zmqdist.errors import DistStoreError
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.store.base import Store
@@ -70,13 +72,13 @@ class FileStore(Store):
             self._handle.close()
 
     def _execute(self, request: Request) -> Any:
-        deadline = time.monotonic() + request.timeout
+        deadline = clock.monotonic() + request.timeout
         log = self._handle.log(request.timeout)
         while True:
-            result, end = log.apply(request, deadline - time.monotonic())
+            result, end = log.apply(request, deadline - clock.monotonic())
             if not isinstance(result, Blocked):
                 return result
-            left = deadline - time.monotonic()
+            left = deadline - clock.monotonic()
             if left <= 0:
                 raise result.timed_out(request.timeout)
             log.sleep_past(end, min(left, _LONGEST_SLEEP))
@@ -105,13 +107,14 @@ class _Header(NamedTuple):
     users_open: int = 0
 
 
-class _ThisThread(threading.local):
+class _Locking(Section):
+    """Entered while a thread holds the lock of any store's file."""
+
     def __init__(self) -> None:
-        self.holds_lock = False
         self.to_close: list[_Log] = []
 
 
-_this_thread = _ThisThread()
+_locking = _Locking()
 
 
 class _Log:
@@ -135,6 +138,10 @@ class _Log:
             # If anything interrupts this, the table may be ahead of the file, and is built anew.
             self._table, self._replayed = Table(), _HEADER.size
             self._replay(table, replayed, header.end)
+            if request.op == "arrive":
+                for departure in table.barrier(request.keys[0]).departures_before(request):
+                    table.apply(departure)
+                    header = header._replace(end=self._append(departure, header))
             try:
                 result = table.apply(request)
             except DistStoreError:
@@ -151,8 +158,8 @@ class _Log:
         sleep_on(self._end_word, end % 2**32, seconds)
 
     def close(self) -> None:
-        if _this_thread.holds_lock:  # called by the garbage collector, so locking would deadlock
-            _this_thread.to_close.append(self)
+        if _locking.is_entered():  # called by the garbage collector, so locking would deadlock
+            _locking.to_close.append(self)
             return
         with contextlib.suppress(DistStoreError):
             self._locked(self._leave, 0)
@@ -173,11 +180,22 @@ class _Log:
             raise DistStoreError(f"cannot open the store {self.path}: {error.strerror}") from None
         joined = False
         try:
+            self._require_locks()
             joined = self._locked(self._join, seconds)
         finally:
             if not joined:
                 os.close(self._fd)
         return joined
+
+    def _require_locks(self) -> None:
+        try:
+            self._is_alone()
+        except OSError as error:
+            raise DistStoreError(
+                f"cannot lock the store {self.path}: {error.strerror}. A FileStore needs open file "
+                "description locks, which older versions of gVisor and some file systems lack; "
+                "use a TCPStore or a ZmqStore"
+            ) from None
 
     def _join(self) -> bool:
         status = os.fstat(self._fd)
@@ -234,11 +252,11 @@ class _Log:
 
     def _locked(self, action: Callable[[], T], seconds: float) -> T:
         """Call `action` with the file locked. The kernel's own wait for a lock has no timeout."""
-        start = time.monotonic()
+        start = clock.monotonic()
         while True:
             with contextlib.suppress(BlockingIOError):
                 return self._try_locked(action)
-            waited = time.monotonic() - start
+            waited = clock.monotonic() - start
             if waited >= max(seconds, _LEAST_LOCK_SECONDS):
                 raise StoreTimeoutError(
                     f"timeout after {waited:.2g} s: another process holds the lock on the store "
@@ -248,26 +266,24 @@ class _Log:
 
     def _try_locked(self, action: Callable[[], T]) -> T:
         unlock = _lock_request(fcntl.F_UNLCK, _MUTEX)
-        if _this_thread.holds_lock:
+        if _locking.is_entered():
             raise nested_call()
-        with self._threads:
-            if self._fd < 0:
-                raise DistStoreError(f"the store {self.path} is closed")
-            try:
-                _this_thread.holds_lock = True
-                self._lock(fcntl.F_WRLCK, _MUTEX)
-                return action()
-            except BlockingIOError:
-                raise
-            except OSError as error:
-                raise DistStoreError(f"cannot use the store {self.path}: {error}") from None
-            finally:
-                try:  # with no Python call before it, at which a signal handler could raise
+        try:
+            with self._threads, _locking.entered():
+                if self._fd < 0:
+                    raise DistStoreError(f"the store {self.path} is closed")
+                try:
+                    self._lock(fcntl.F_WRLCK, _MUTEX)
+                    return action()
+                finally:  # with no Python call before it, at which a signal handler could raise
                     fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, unlock)
-                finally:
-                    _this_thread.holds_lock = False
-                while _this_thread.to_close:
-                    _this_thread.to_close.pop().close()
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            raise DistStoreError(f"cannot use the store {self.path}: {error}") from None
+        finally:
+            while _locking.to_close:
+                _locking.to_close.pop().close()
 
     def _is_alone(self) -> bool:
         return self._lock(fcntl.F_WRLCK, _PRESENCE, fcntl.F_OFD_GETLK) == fcntl.F_UNLCK

@@ -1,12 +1,17 @@
 """Somebody else's store, such as torch's, behind our methods and errors."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
+from zmqdist.base import clock
 from zmqdist.base.units import to_seconds
 from zmqdist.errors import DistNetworkError, DistStoreError, QueueEmptyError
+from zmqdist.store.barrier import Barrier
 from zmqdist.store.base import DEFAULT_TIMEOUT, Store
 from zmqdist.store.protocol import Request, shown
 from zmqdist.store.table import Blocked, checked_sum
@@ -14,7 +19,9 @@ from zmqdist.store.table import Blocked, checked_sum
 _ERRORS = {kind.__name__: kind for kind in (DistNetworkError, DistStoreError, QueueEmptyError)}
 _LONGEST_PAUSE = 0.01
 _UNCONFIRMED = ("set", "append", "queue_push")  # torch returns before its server has done these
-_BARRIERS = "zmqdist/barriers/"  # keeps their counts apart from values
+_BARRIERS = "zmqdist/barriers/"  # keeps them apart from values
+_CALLERS_FOR_A_PAUSE = 8  # looking at a barrier costs more with each caller
+_LEAST_CHANGE_SECONDS = 1.0  # other callers may get in first for longer than a very short timeout
 
 
 def adapt(store: Any) -> Store:
@@ -72,18 +79,45 @@ class _ForeignStore(Store):
                 return found if request.op == "list_keys" else len(found)
             case "queue_pop":
                 return self._pop(request) if request.number else store.queue_pop(keys[0], False)
-            case "arrive":
-                count = store.add(_BARRIERS + keys[0], 1)
-                return count + -count % request.number
+            case "arrive" | "leave":
+                return self._change_barrier(request)
             case "pass":
                 _poll(
-                    lambda: store.add(_BARRIERS + keys[0], 0) >= request.number,
-                    lambda: f"the barrier {keys[0]!r}",
+                    lambda: self._barrier(keys[0])[1].passed >= request.number,
+                    lambda: self._barrier(keys[0])[1].absent(keys[0]),
                     request.timeout,
+                    _LONGEST_PAUSE * max(1, self._barrier(keys[0])[1].size / _CALLERS_FOR_A_PAUSE),
                 )
             case _:
                 return getattr(store, request.op)(keys[0], *request.values)
         return None
+
+    def _barrier(self, key: str) -> tuple[bytes, Barrier]:
+        """The value that holds a barrier, and the barrier."""
+        if not self._store.check([_BARRIERS + key]):
+            return b"", Barrier()
+        value = self._store.get(_BARRIERS + key)
+        return value, msgspec.msgpack.decode(value, type=tuple[Barrier, bytes])[0]
+
+    def _change_barrier(self, request: Request) -> int:
+        key, result = request.keys[0], 0
+
+        def changed() -> bool:
+            nonlocal result
+            old, barrier = self._barrier(key)
+            if request.op == "leave":
+                result = barrier.leave(request)
+            else:
+                for departure in barrier.departures_before(request):
+                    barrier.leave(departure)
+                result = barrier.arrive(request)
+            # The random bytes tell this write from an equal one by another caller.
+            new = msgspec.msgpack.encode((barrier, os.urandom(8)))
+            return bool(self._store.compare_set(_BARRIERS + key, old, new) == new)
+
+        seconds = max(request.timeout, _LEAST_CHANGE_SECONDS)
+        _poll(changed, lambda: f"a turn to {request.op} at the barrier {key!r}", seconds)
+        return result
 
     def _pop(self, request: Request) -> bytes:
         key, items = request.keys[0], []
@@ -103,10 +137,15 @@ def _append_by_compare_set(store: Any, key: str, more: bytes) -> None:
         old = found
 
 
-def _poll(ready: Callable[[], bool], reason: Callable[[], str], seconds: float) -> None:
-    start = time.monotonic()
+def _poll(
+    ready: Callable[[], bool],
+    reason: Callable[[], str],
+    seconds: float,
+    longest_pause: float = _LONGEST_PAUSE,
+) -> None:
+    start = clock.monotonic()
     while not ready():
-        waited = time.monotonic() - start
+        waited = clock.monotonic() - start
         if waited >= seconds:
             raise Blocked("", reason).timed_out(seconds)
-        time.sleep(min(waited, _LONGEST_PAUSE))
+        time.sleep(min(waited, longest_pause))

@@ -1,11 +1,12 @@
 """A store for the threads of one process."""
 
-import contextlib
+import os
 import threading
-import time
-from queue import Empty, SimpleQueue
+import weakref
 from typing import Any
 
+from shm.reentry import is_held
+from zmqdist.base import clock
 from zmqdist.store.base import Store
 from zmqdist.store.protocol import Request, nested_call
 from zmqdist.store.table import Blocked, Table
@@ -18,51 +19,60 @@ class HashStore(Store):
         self._contents = _Contents()
 
     def _execute(self, request: Request) -> Any:
-        deadline = time.monotonic() + request.timeout
-        changes: SimpleQueue[None] = SimpleQueue()
+        deadline = clock.monotonic() + request.timeout
+        (changes := threading.Lock()).acquire()
         while isinstance(result := self._contents.apply(request, changes), Blocked):
             try:
-                left = deadline - time.monotonic()
+                left = deadline - clock.monotonic()
                 if left <= 0:
                     raise result.timed_out(request.timeout)
-                with contextlib.suppress(Empty):
-                    changes.get(timeout=min(left, threading.TIMEOUT_MAX))
+                changes.acquire(timeout=min(left, threading.TIMEOUT_MAX))
             finally:
                 self._contents.forget(result.key, changes)
         return result
 
 
 class _Contents:
-    """Waiters use queues, because a signal handler that raises can corrupt a `Condition`."""
+    """Each waiter sleeps on a lock of its own. A signal handler that raises can corrupt a
+    `Condition`, and one that returns after the timeout makes a `SimpleQueue` wait for ever."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._in_use = False
-        self._waiters: dict[str, set[SimpleQueue[None]]] = {}
+        self._waiters: dict[str, set[threading.Lock]] = {}
         waiters = self._waiters
 
         def wake(key: str) -> None:
             for changes in waiters.get(key, ()):
-                changes.put(None)
+                if changes.locked():
+                    changes.release()
 
         self._table = Table(wake)
+        _all_contents.add(self)
 
-    def apply(self, request: Request, changes: SimpleQueue[None]) -> Any:
-        """If the request is blocked, `changes` hears of changes to its key until `forget`."""
+    def apply(self, request: Request, changes: threading.Lock) -> Any:
+        """If the request is blocked, a change to its key releases `changes`, until `forget`."""
+        if is_held(self._lock):
+            raise nested_call()
         with self._lock:
-            if self._in_use:
-                raise nested_call()
-            try:
-                self._in_use = True
-                result = self._table.apply(request)
-                if isinstance(result, Blocked):
-                    self._waiters.setdefault(result.key, set()).add(changes)
-                return result
-            finally:
-                self._in_use = False
+            result = self._table.apply(request)
+            if isinstance(result, Blocked):
+                self._waiters.setdefault(result.key, set()).add(changes)
+            return result
 
-    def forget(self, key: str, changes: SimpleQueue[None]) -> None:
+    def forget(self, key: str, changes: threading.Lock) -> None:
         with self._lock:
             self._waiters[key].discard(changes)
             if not self._waiters.get(key):
                 self._waiters.pop(key, None)
+
+
+_all_contents: weakref.WeakSet[_Contents] = weakref.WeakSet()
+
+
+def _unlock_in_child() -> None:
+    """The thread that held a lock has stayed with the parent."""
+    for contents in _all_contents:
+        contents._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

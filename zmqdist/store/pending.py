@@ -70,12 +70,13 @@ class PendingRequests:
             if pending.key is not None:
                 yield pending
 
-    def drop_abandoned(self) -> None:
-        """Remove the requests whose clients have gone."""
-        for pending in self._by_deadline:
-            if pending.key is not None and pending.origin.has_closed():
-                self.remove(pending)
+    def drop_abandoned(self) -> list[Request]:
+        """Remove the requests whose clients have gone, and return them."""
+        abandoned = [p for p in self._by_deadline if p.key is not None and p.origin.has_closed()]
+        for pending in abandoned:
+            self.remove(pending)
         self._compact()
+        return [pending.request for pending in abandoned]
 
     def _compact(self) -> None:
         self._by_deadline = sorted(entry for entry in self._by_deadline if entry.key is not None)

@@ -102,7 +102,8 @@ def encode_result(result: object) -> bytes:
 
 def encode_error(error: DistError) -> bytes:
     status = next((s for s, kind in _ERRORS.items() if isinstance(error, kind)), Status.ERROR)
-    return _PREFIX + _encode((status, str(error)))
+    message = str(error).encode(errors="backslashreplace").decode()  # it may name any path
+    return _PREFIX + _encode((status, message))
 
 
 def decode_reply(frame: memoryview) -> Any:

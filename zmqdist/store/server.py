@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import logging
 import math
 import os
 import threading
-import time
 from collections import deque
 from typing import Any
 
 import msgspec
 
+from zmqdist.base import clock
 from zmqdist.errors import DistError, DistStoreError
 from zmqdist.host.descriptors import require_descriptors
 from zmqdist.host.lifetime import Closer, Stage, ending_by_exception
 from zmqdist.host.process import Process
+from zmqdist.host.threads import Daemon
 from zmqdist.store import protocol
 from zmqdist.store.pending import PendingRequest, PendingRequests
 from zmqdist.store.protocol import Request, StoreGoneError
@@ -44,9 +46,9 @@ class ServerInfo(msgspec.Struct, array_like=True):
     server: int
 
 
-class Server(threading.Thread):
+class Server(Daemon):
     def __init__(self, endpoint: str, expected_workers: int = 0) -> None:
-        super().__init__(name="zmqdist-store", daemon=True)
+        super().__init__("zmqdist-store")
         if (earlier := running_at(endpoint)) and earlier.state is not State.SERVING:
             earlier.retire(within=0)
             earlier.join()
@@ -71,7 +73,7 @@ class Server(threading.Thread):
 
     def retire(self, within: float = math.inf) -> None:
         """Stop once the clients have gone, or after `within` seconds."""
-        self._stop_at = min(self._stop_at, time.monotonic() + within)
+        self._stop_at = min(self._stop_at, clock.monotonic() + within)
         if self.state is State.SERVING:
             self.state = State.RETIRED
 
@@ -79,7 +81,7 @@ class Server(threading.Thread):
         check_clients_at = sweep_at = 0.0
         try:
             while self.state is State.SERVING or self._is_needed():
-                now = time.monotonic()
+                now = clock.monotonic()
                 seconds = self._pending.next_deadline() - now
                 if seconds <= 0:
                     for pending in self._pending.overdue(now):
@@ -91,7 +93,7 @@ class Server(threading.Thread):
                     self._forget_dead_clients()
                     check_clients_at = now + _TICK
                 if now >= sweep_at:
-                    self._pending.drop_abandoned()
+                    self._drop_abandoned()
                     sweep_at = now + _SWEEP_SECONDS
                 while self._changed:
                     for pending in self._pending.waiting_for(self._changed.popleft()):
@@ -108,7 +110,7 @@ class Server(threading.Thread):
             self.join()
 
     def _is_needed(self) -> bool:
-        return bool(self._clients or self.absent_workers > 0) and time.monotonic() < self._stop_at
+        return bool(self._clients or self.absent_workers > 0) and clock.monotonic() < self._stop_at
 
     def _forget_dead_clients(self) -> None:
         ending = Process.current() if self.state is State.EXITING else None
@@ -118,6 +120,20 @@ class Server(threading.Thread):
             if process != ending and not process.is_dead()
         }
 
+    def _drop_abandoned(self) -> None:
+        """A closed connection is the only sign that a caller on another host has died."""
+        for request in self._pending.drop_abandoned():
+            if request.op == "pass" and request.values:
+                with contextlib.suppress(DistStoreError):  # the caller's name is malformed
+                    self._table.apply(Request("leave", request.keys, request.values))
+
+    def _forget_dead_callers(self, arrival: Request) -> None:
+        barrier = self._table.barrier(arrival.keys[0])
+        if barrier.named and barrier.depends_on_callers(arrival):
+            for departure in barrier.departures_before(arrival):
+                self._table.apply(departure)
+            self._drop_abandoned()
+
     def _serve(self, message: Message) -> None:
         try:
             if len(message.body) != 1:
@@ -125,6 +141,8 @@ class Server(threading.Thread):
             request = protocol.decode_request(message.body[0])
             if request.server not in (0, self._id):
                 raise StoreGoneError("another store has taken its address")
+            if request.op == "arrive" and request.keys:
+                self._forget_dead_callers(request)
             result = (
                 self._track_client(request)
                 if request.op in _SESSION_OPS
@@ -136,7 +154,7 @@ class Server(threading.Thread):
                     Message(message.envelope, []),
                     message.origin(),
                     request,
-                    time.monotonic() + seconds,
+                    clock.monotonic() + seconds,
                 )
                 self._pending.add(pending)
                 self._pending.wait_for(pending, result.key)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from zmqdist.errors import DistStoreError, QueueEmptyError
+from zmqdist.store.barrier import Barrier
 from zmqdist.store.protocol import (
     LONGEST_MESSAGE,
     LONGEST_VALUE,
@@ -41,7 +42,7 @@ class Table:
     def __init__(self, on_change: Callable[[str], object] = lambda key: None) -> None:
         self._values: dict[str, bytes] = {}
         self._queues: dict[str, deque[bytes]] = {}
-        self._arrivals: dict[str, int] = {}
+        self._barriers: dict[str, Barrier] = {}
         self._changed = on_change
 
     def apply(self, request: Request) -> Any:
@@ -50,9 +51,13 @@ class Table:
         if operation is None:
             raise DistStoreError(f"unknown operation {request.op[:40]!r}")
         keys = len(request.keys) if operation.keys is None else operation.keys
-        if len(request.keys) != keys or len(request.values) != keys * operation.values_per_key:
+        extra_values = len(request.values) - keys * operation.values_per_key
+        if len(request.keys) != keys or not 0 <= extra_values <= operation.optional_values:
             raise DistStoreError(f"wrong number of keys or values for {request.op!r}")
         return operation.run(self, request)
+
+    def barrier(self, key: str) -> Barrier:
+        return self._barriers.get(key) or Barrier()
 
     def put_back(self, key: str, value: bytes) -> None:
         """Undo a `queue_pop` whose caller is no longer there."""
@@ -137,20 +142,21 @@ class Table:
         return len(self._queues.get(request.keys[0], ()))
 
     def _arrive(self, request: Request) -> int:
-        """Count an arrival at a barrier, and return the count at which that caller may go on."""
-        key, size = request.keys[0], request.number
-        if not 0 < size < 2**31:
-            raise DistStoreError(f"a barrier cannot be for {size} clients")
-        count = self._arrivals.get(key, 0) + 1
-        if count % size == 0:
+        key = request.keys[0]
+        barrier = self._barriers.setdefault(key, Barrier())
+        if barrier.depends_on_callers(request):
             self._changed(key)
-        self._arrivals[key] = count
-        return count + -count % size
+        return barrier.arrive(request)
 
     def _pass(self, request: Request) -> Blocked | None:
         key = request.keys[0]
-        absent = request.number - self._arrivals.get(key, 0)
-        return Blocked(key, lambda: f"{absent} more at the barrier {key!r}") if absent > 0 else None
+        barrier = self.barrier(key)
+        if barrier.passed < request.number:
+            return Blocked(key, lambda: barrier.absent(key))
+        return None
+
+    def _leave(self, request: Request) -> bool:
+        return self.barrier(request.keys[0]).leave(request)
 
 
 class _Operation(NamedTuple):
@@ -158,6 +164,7 @@ class _Operation(NamedTuple):
     keys: int | None  # None for any number
     values_per_key: int
     writes: bool
+    optional_values: int = 0
 
 
 _OPERATIONS = {
@@ -174,7 +181,8 @@ _OPERATIONS = {
     "queue_push": _Operation(Table._queue_push, 1, 1, True),
     "queue_pop": _Operation(Table._queue_pop, 1, 0, True),
     "queue_len": _Operation(Table._queue_len, 1, 0, False),
-    "arrive": _Operation(Table._arrive, 1, 0, True),
-    "pass": _Operation(Table._pass, 1, 0, False),
+    "arrive": _Operation(Table._arrive, 1, 0, True, optional_values=1),
+    "pass": _Operation(Table._pass, 1, 0, False, optional_values=1),
+    "leave": _Operation(Table._leave, 1, 1, True),
 }
 WRITES = frozenset(name for name, operation in _OPERATIONS.items() if operation.writes)

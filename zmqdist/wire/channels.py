@@ -16,6 +16,7 @@ from zmqdist.wire.sockets import (
     Context,
     Frames,
     Socket,
+    connect,
     has_input,
     new_socket,
     receive_frames,
@@ -120,6 +121,7 @@ class Router(Channel):
         )
         super().__init__(self._listener.socket)
         self.context, self.endpoint = self._listener.context, self._listener.endpoint
+        self.hide = self._listener.hide
 
     def close(self) -> None:
         self._listener.close()
@@ -136,7 +138,7 @@ class Dealer(Channel):
         require_descriptors()
         socket = new_socket(zmq.DEALER, endpoint, context)
         socket.sndhwm, socket.rcvhwm = send_backlog, UNLIMITED
-        socket.connect(endpoint)
+        connect(socket, endpoint)
         super().__init__(socket)
 
     def close(self, flush: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 import time
 
@@ -10,7 +11,8 @@ from zmqdist.errors import DistNetworkError
 from zmqdist.host import folder
 
 _LONGEST_PATH = 107
-_LISTENING = b"00010000"  # the flags of such a socket in /proc/net/unix
+# In /proc/net/unix: the flags of a listening socket, then its type, its state and its inode.
+_LISTENING = rb" 00010000 \w+ \w+ +\d+ "
 
 
 class AddressInUseError(DistNetworkError):
@@ -29,13 +31,31 @@ def private(name: str | None = None) -> str:
     return parse(f"ipc://{folder.path()}/{name or os.urandom(8).hex()}")
 
 
-def tcp(host: str, port: int) -> str:
-    """The endpoint for a host and port. Numeric hosts and localhost need no name resolution."""
+def of_descriptor(fd: int) -> str:
+    """The endpoint of a hidden listener, in a process that has been passed its descriptor."""
+    return f"ipc:///proc/self/fd/{fd}"
+
+
+def tcp(host: str, port: int, listening: bool = False) -> str:
+    """The endpoint for a host and port. Numeric hosts and localhost need no name resolution.
+
+    Debian resolves a host's own name to 127.0.1.1, while other hosts resolve it to an address that
+    cannot be told from here. A server that is `listening` under that name takes every address.
+    """
     if not 0 <= port <= 65535:
         raise ValueError(f"a port lies between 0 and 65535, not {port}")
     host = host.strip().strip("[]")
     address = {"localhost": "127.0.0.1", "*": "0.0.0.0"}.get(host.lower()) or _resolve(host)
+    if listening and (address.startswith("127.") or address == "::1") and _is_own_name(host):
+        address = "::" if ":" in address else "0.0.0.0"
     return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+
+
+def _is_own_name(host: str) -> bool:
+    import socket
+
+    given, own = (name.lower().partition(".")[0] for name in (host, socket.gethostname()))
+    return given == own and given not in ("localhost", "127")
 
 
 def _resolve(host: str) -> str:
@@ -53,7 +73,7 @@ def _resolve(host: str) -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
-def parse(endpoint: str) -> str:
+def parse(endpoint: str, listening: bool = False) -> str:
     """An endpoint as somebody typed it, in the form that ZeroMQ takes."""
     scheme, _, rest = endpoint.strip().partition("://")
     if scheme.lower() == "ipc" and rest and rest[0] not in "@*":
@@ -68,7 +88,7 @@ def parse(endpoint: str) -> str:
         with contextlib.suppress(ValueError):
             parts = urlsplit(f"//{rest}")
             if parts.hostname and parts.port is not None:
-                return tcp(parts.hostname, parts.port)
+                return tcp(parts.hostname, parts.port, listening)
     raise ValueError(f"{endpoint!r} is not an endpoint; write tcp://HOST:PORT or ipc:///PATH")
 
 
@@ -92,13 +112,11 @@ def check_not_removed(endpoint: str) -> None:
     if not path or os.path.exists(path):
         return
     with contextlib.suppress(OSError), open("/proc/net/unix", "rb") as table:
-        for row in table:
-            columns = row.rstrip(b"\n").split(None, 7)
-            if columns[3] == _LISTENING and columns[7:] == [os.fsencode(path)]:
-                raise DistNetworkError(
-                    f"the socket {path} has been removed while in use, perhaps by a cleaner of "
-                    "temporary files; set ZMQDIST_RUNTIME_DIR to a folder that is left alone"
-                )
+        if re.search(_LISTENING + re.escape(os.fsencode(path)) + b"\n", table.read()):
+            raise DistNetworkError(
+                f"the socket {path} has been removed while in use, perhaps by a cleaner of "
+                "temporary files; set ZMQDIST_RUNTIME_DIR to a folder that is left alone"
+            )
 
 
 def _is_private(path: str) -> bool:

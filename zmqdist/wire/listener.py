@@ -7,8 +7,9 @@ import weakref
 import zmq
 
 from zmqdist.errors import DistNetworkError
+from zmqdist.host.descriptors import Descriptor
 from zmqdist.wire.endpoint import PathGuard, address_in_use, ipc_path
-from zmqdist.wire.sockets import FLUSH_MS, Context, new_socket
+from zmqdist.wire.sockets import FLUSH_MS, Context, bind, new_socket
 
 
 class Listener:
@@ -35,6 +36,16 @@ class Listener:
         self.endpoint = endpoint if path else self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
         _open.add(self)
 
+    def hide(self) -> Descriptor:
+        """Remove the ipc path, so that no kill leaves it behind; see `endpoint.of_descriptor`."""
+        guard, path = self._guard, ipc_path(self.endpoint)
+        assert guard and path
+        handle = Descriptor(os.open(path, os.O_PATH))
+        self._guard = None
+        self._fds.remove(guard.fd)
+        guard.release()
+        return handle
+
     def close(self) -> None:
         """Closes the context's other sockets too. Nobody may be using any."""
         _open.discard(self)
@@ -48,7 +59,7 @@ class Listener:
         with self.socket.get_monitor_socket(zmq.EVENT_LISTENING) as monitor:
             monitor.linger = 0
             try:
-                self.socket.bind(endpoint)
+                bind(self.socket, endpoint)
                 # pyzmq's own parser imports asyncio, which would slow every rank's start.
                 _event, fd = struct.unpack("=HI", monitor.recv_multipart()[0])
                 return int(fd)
@@ -56,6 +67,11 @@ class Listener:
                 if error.errno == zmq.EADDRINUSE:
                     raise address_in_use(endpoint) from None
                 raise DistNetworkError(f"cannot listen on {endpoint}: {error.strerror}") from None
+            except UnicodeDecodeError:
+                raise DistNetworkError(
+                    f"cannot listen on {endpoint}: pyzmq {zmq.__version__} takes only paths that "
+                    "are valid UTF-8; upgrade it to 26.4 or later, or choose another path"
+                ) from None
             finally:
                 self.socket.disable_monitor()
 

@@ -14,23 +14,20 @@ import contextlib
 import os
 import select
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import zmq
 
-from zmqdist.host.threads import is_held
+from shm.reentry import Section, is_held
 from zmqdist.wire.channels import UNLIMITED, Dealer, Delivery, Message, Router
 from zmqdist.wire.sockets import Frames
 from zmqdist.wire.waiter import Waiter
 
 _BACKLOG = 1000  # requests in flight on a connection, beyond which a sender is refused
 _BATCH = 256
+_GREETING_SECONDS = 0.1
 
 Handler = Callable[[Message], None]
-
-
-class _ThisThread(threading.local):
-    sending = False
 
 
 class _SharedChannel:
@@ -46,13 +43,14 @@ class Reactor:
     def __init__(self, endpoint: str) -> None:
         """Listen on `endpoint`, which is an ipc one."""
         self._router = Router(endpoint, receive_backlog=_BACKLOG, send_backlog=UNLIMITED)
+        self.hide = self._router.hide
         self._inbound = _SharedChannel(self._router)
         self._outbound: dict[str, _SharedChannel] = {}
         self._by_fd = {self._router.fd: self._inbound}
         self._unread = {self._inbound}
         self._taking_requests = True
         self._lock = threading.RLock()  # `wake` may be called by a finalizer at any point
-        self._this_thread = _ThisThread()
+        self._sending = Section()
         self._closed = False
         self._wakeup = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
         self._poller = select.epoll()
@@ -60,16 +58,38 @@ class Reactor:
         self._poller.register(self._wakeup, select.EPOLLIN)
         self._poller.register(self._router.fd, select.EPOLLIN)
 
+    def connect(self, endpoints: Sequence[str], gives_up: Callable[[], bool]) -> None:
+        """Connect to every peer, and wait until each has connected here. Call this first.
+
+        ZeroMQ aborts a process that has no descriptor for a connection that comes in, so none is
+        left for later. No peer may send a request until this has returned.
+        """
+        for endpoint in endpoints:
+            dealer = Dealer(endpoint, self._router.context, _BACKLOG)
+            self._outbound[endpoint] = self._by_fd[dealer.fd] = _SharedChannel(dealer)
+            self._poller.register(dealer.fd, select.EPOLLIN)
+            self.request(endpoint, b"greeting", [b""])
+        for _ in endpoints:
+            while not self._router.receive(_GREETING_SECONDS):
+                if gives_up():
+                    return
+
     def request(self, endpoint: str, label: bytes, body: Frames) -> bool:
         """False if the peer is too far behind to take it now. The reply repeats `label`."""
-        shared = self._outbound.get(endpoint) or self._connect(endpoint)
-        return shared is not None and self._send(shared, [label, b""], body)
+        return self._send(self._outbound[endpoint], [label, b""], body)
 
     def reply(self, envelope: Frames, body: Frames) -> bool:
         """False if the caller has gone."""
         return self._send(self._inbound, envelope, body)
 
-    def listen(self, seconds: float, on_request: Handler | None, on_reply: Handler) -> None:
+    def watch(self, fd: int) -> None:
+        """Have `listen` return this descriptor whenever it is readable."""
+        self._poller.register(fd, select.EPOLLIN)
+
+    def unwatch(self, fd: int) -> None:
+        self._poller.unregister(fd)
+
+    def listen(self, seconds: float, on_request: Handler | None, on_reply: Handler) -> list[int]:
         """Pass what has come to the handlers, waiting up to `seconds` for something to come.
 
         Without `on_request`, requests are left in their queues, which holds up their senders.
@@ -81,19 +101,23 @@ class Reactor:
             self._unread.add(self._inbound)
         # After a wait, the first message is served before we look for a second.
         most = _BATCH if self._unread else 1
+        watched = []
         for fd, _ in self._waiter.wait(0 if self._unread else seconds):
             if shared := self._by_fd.get(fd):
                 self._unread.add(shared)
-            else:
+            elif fd == self._wakeup.fileno():
                 self._wakeup.read(8)
+            else:
+                watched.append(fd)
         for shared in self._unread.copy():
             self._unread.discard(shared)
             if handler := on_request if shared is self._inbound else on_reply:
                 self._read(shared, most, handler)
+        return watched
 
     def is_in_use(self) -> bool:
         """Whether this thread holds a lock, as when a signal handler has interrupted it."""
-        return self._this_thread.sending or is_held(self._lock)
+        return self._sending.is_entered() or is_held(self._lock)
 
     def wake(self) -> None:
         """End the current `listen`, or the next."""
@@ -112,22 +136,13 @@ class Reactor:
         self._poller.close()
         self._wakeup.close()
 
-    def _connect(self, endpoint: str) -> _SharedChannel | None:
-        with self._lock:
-            if endpoint not in self._outbound and not self._closed:
-                dealer = Dealer(endpoint, self._router.context, _BACKLOG)
-                shared = self._by_fd[dealer.fd] = _SharedChannel(dealer)
-                self._poller.register(dealer.fd, select.EPOLLIN)
-                self._outbound[endpoint] = shared
-            return self._outbound.get(endpoint)
+    def disown(self) -> None:
+        """In a forked child, `wake` must neither wake the parent nor wait for its threads."""
+        self._lock, self._closed = threading.RLock(), True
 
     def _send(self, shared: _SharedChannel, envelope: Frames, body: Frames) -> bool:
-        try:
-            self._this_thread.sending = True
-            with shared.lock:
-                return shared.open and self._send_whole(shared, envelope, body)
-        finally:
-            self._this_thread.sending = False
+        with self._sending.entered(), shared.lock:
+            return shared.open and self._send_whole(shared, envelope, body)
 
     def _send_whole(self, shared: _SharedChannel, envelope: Frames, body: Frames) -> bool:
         try:

@@ -9,6 +9,7 @@ from zmqdist.host.descriptors import require_descriptors
 from zmqdist.wire.endpoint import check_owner
 from zmqdist.wire.sockets import (
     Frames,
+    connect,
     has_input,
     new_socket,
     receive_frames,
@@ -47,7 +48,7 @@ class _ReqSocket:
         self.monitor = new_socket(zmq.PAIR, address, context)
         self.monitor.rcvhwm = 0  # a full monitor would block the context's I/O thread
         self.monitor.connect(address)
-        self.socket.connect(endpoint)
+        connect(self.socket, endpoint)
 
     def await_reply(self, check: Check) -> list[memoryview]:
         while not (reply := receive_frames(self.socket, _SLICE_SECONDS)):
@@ -76,7 +77,7 @@ class _ReqSocket:
 
     def __del__(self) -> None:
         """Closes a socket that was lost because Ctrl-C interrupted its client."""
-        if hasattr(self, "monitor") and self.socket.pid == os.getpid():
+        if hasattr(self, "monitor") and self.socket.needs_closing():
             self.close()
 
 
@@ -93,20 +94,28 @@ class ReqClient:
         self._pid = os.getpid()
         self._answered = self._closed = False
 
+    def take_idle(self) -> _ReqSocket | None:
+        """A socket that is connected already, to pass to `request`."""
+        if self._pid != os.getpid():  # a socket inherited through fork would spin for ever
+            self._idle, self._pid = [], os.getpid()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
     def request(
-        self, frames: Frames, check: Check, on_giving_up: Callable[[Resume], None] | None = None
+        self,
+        frames: Frames,
+        check: Check,
+        on_giving_up: Callable[[Resume], None] | None = None,
+        idle: _ReqSocket | None = None,
     ) -> list[memoryview]:
         """Send once and wait for the reply. `check` runs between waits, and raises to give up.
 
         If the wait ends by an exception, `on_giving_up` gets a function that goes on waiting.
         It must be called once, from any thread, because it also closes the socket.
         """
-        if self._pid != os.getpid():  # a socket inherited through fork would spin for ever
-            self._idle, self._pid = [], os.getpid()
-        try:
-            req = self._idle.pop()
-        except IndexError:
-            req = _ReqSocket(self.endpoint, await_server=not self._answered)
+        req = idle or self.take_idle() or _ReqSocket(self.endpoint, await_server=not self._answered)
         sent = False
         try:
             send_frames(req.socket, frames)
@@ -135,4 +144,7 @@ class ReqClient:
             except IndexError:
                 return
 
-    __del__ = close  # for a forked child, whose new sockets nobody else knows of
+    def __del__(self) -> None:
+        """For a forked child, whose new sockets nobody else knows of."""
+        if self._idle and self._idle[-1].socket.needs_closing():
+            self.close()

@@ -3,12 +3,13 @@
 import functools
 import os
 import select
-import time
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import zmq
 
+from zmqdist.base import clock
 from zmqdist.host.descriptors import require_descriptors
 from zmqdist.wire.waiter import Waiter
 
@@ -29,14 +30,17 @@ class Socket(zmq.Socket[bytes]):
     pid: int = 0
     waiter: Any = None
 
+    def needs_closing(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> bool:
+        """For finalizers. A forked child can neither use nor close the socket. At the very end
+        there is no need, and the modules' globals may have been cleared."""
+        return not is_finalizing() and self.pid == os.getpid()
+
     def __del__(self) -> None:
-        if self.pid == os.getpid():  # a forked child can neither use nor close it
+        if self.needs_closing():
             super().__del__()
 
 
 class Context(zmq.Context[Socket]):
-    _socket_class = Socket
-
     def __init__(self) -> None:
         require_descriptors()
         super().__init__()
@@ -56,7 +60,7 @@ def shared_context() -> Context:
 
 
 def new_socket(kind: int, endpoint: str, context: Context) -> Socket:
-    socket = context.socket(kind)
+    socket = context.socket(kind, socket_class=Socket)
     poller = select.poll()
     poller.register(int(socket.fd), select.POLLIN)
     socket.waiter = Waiter(lambda seconds: poller.poll(seconds * 1000))
@@ -64,6 +68,15 @@ def new_socket(kind: int, endpoint: str, context: Context) -> Socket:
     socket.linger = 0
     socket.ipv6 = endpoint.startswith("tcp://[")
     return socket
+
+
+def bind(socket: Socket, endpoint: str) -> None:
+    """pyzmq's own `bind` and `connect` take only paths that are valid UTF-8."""
+    zmq.backend.Socket.bind(socket, os.fsencode(endpoint))  # type: ignore[arg-type]
+
+
+def connect(socket: Socket, endpoint: str) -> None:
+    zmq.backend.Socket.connect(socket, os.fsencode(endpoint))  # type: ignore[arg-type]
 
 
 def has_input(socket: Socket) -> bool:
@@ -81,7 +94,7 @@ def receive_frames(socket: Socket, seconds: float = 0) -> list[memoryview] | Non
 
     This waits with `poll`, because pyzmq's own timeouts start again after every signal.
     """
-    deadline = time.monotonic() + seconds
+    deadline = clock.monotonic() + seconds
     while True:
         # The descriptor signals a message only after the socket has been seen to be empty.
         if seconds > 0 and not has_input(socket) and not socket.waiter.wait(seconds):
@@ -89,7 +102,7 @@ def receive_frames(socket: Socket, seconds: float = 0) -> list[memoryview] | Non
         try:
             frame: Any = _receive(socket, DONT_WAIT, False)
         except zmq.Again:  # the signal was for something else
-            if (seconds := deadline - time.monotonic()) <= 0:
+            if (seconds := deadline - clock.monotonic()) <= 0:
                 return None
         else:
             frames = [memoryview(frame)]

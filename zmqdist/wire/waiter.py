@@ -5,11 +5,12 @@ one begins by polling, and yields the core between polls so that ZeroMQ's own th
 """
 
 import os
-import time
 from collections.abc import Callable
 
-_SHORT_SECONDS = 0.0004
-_SLOW_YIELD_SECONDS = 0.001
+from zmqdist.base import clock
+
+_SHORT_SECONDS = 0.001
+_SLOW_YIELD_SECONDS = 0.0016
 _LEAST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
 _CALM_SECONDS = 0.02
 
@@ -28,17 +29,17 @@ class Waiter:
         """As `poll`. The time spent awake comes on top of `seconds`."""
         if not seconds:
             return self._poll(0)
-        start = time.monotonic()
+        start = clock.monotonic()
         stays_awake = self._last_was_short and start >= self._paused_until
         events = (stays_awake and self._poll_and_yield(start)) or self._poll(seconds)
-        self._last_was_short = bool(events) and time.monotonic() - start < _SHORT_SECONDS
+        self._last_was_short = bool(events) and clock.monotonic() - start < _SHORT_SECONDS
         return events
 
     def _poll_and_yield(self, start: float) -> Events:
         now, events = start, Events()
         while not events and now < start + _SHORT_SECONDS:
             os.sched_yield()
-            events, now = self._poll(0), time.monotonic()
+            events, now = self._poll(0), clock.monotonic()
         if now - start > _SLOW_YIELD_SECONDS:
             self._back_off(start, now)
         return events

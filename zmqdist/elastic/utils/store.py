@@ -12,6 +12,7 @@ from typing import Any
 
 from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.errors import DistStoreError, name_ranks
+from zmqdist.store.foreign import adapt
 
 __all__ = ["barrier", "get_all", "store_timeout", "synchronize"]
 
@@ -103,6 +104,8 @@ def barrier(
 ) -> None:
     """Wait until `world_size` processes have called this with the same prefix.
 
+    After a timeout, a process may call it again with that prefix.
+
     Args:
         store: A store that all the ranks share.
         world_size: The number of callers.
@@ -115,25 +118,36 @@ def barrier(
         DistStoreError: A rank did not arrive within the timeout.
     """
     with store_timeout(store, barrier_timeout):
-        if rank is not None:
-            store.set(f"{key_prefix}/here/{rank}", b"")
-        place = store.add(f"{key_prefix}/arrived", 1)
-        if place == world_size:
-            store.set(f"{key_prefix}/open", b"")
-        try:
-            store.get(f"{key_prefix}/open")
-        except RuntimeError as error:
-            if rank is not None and (absent := _absent(store, key_prefix, world_size)):
-                raise DistStoreError(
-                    f"timeout at the barrier {key_prefix!r}: {name_ranks(absent)} did not arrive"
-                ) from error
-            raise
-        number = place - 1 if rank is None else rank
-        store.set(f"{key_prefix}/{number}.FIN", b"FIN")
-        if number == 0:
+        if rank is None:
+            rank = _order_of_arrival(store, key_prefix, world_size, barrier_timeout)
+        else:
+            _await_ranks(store, key_prefix, world_size, rank)
+        store.set(f"{key_prefix}/{rank}.FIN", b"FIN")
+        if rank == 0:
             for other in range(world_size):
                 store.get(f"{key_prefix}/{other}.FIN")
 
 
-def _absent(store: Any, key_prefix: str, world_size: int) -> list[int]:
-    return [rank for rank in range(world_size) if not store.check([f"{key_prefix}/here/{rank}"])]
+def _await_ranks(store: Any, key_prefix: str, world_size: int, rank: int) -> None:
+    """Each rank has a key, so one that tries again does not count twice."""
+    keys = [f"{key_prefix}/here/{other}" for other in range(world_size)]
+    store.set(f"{key_prefix}/here/{rank}", b"")
+    if store.check(keys):
+        store.set(f"{key_prefix}/open", b"")
+    try:
+        store.get(f"{key_prefix}/open")
+    except RuntimeError as error:
+        if absent := [other for other, key in enumerate(keys) if not store.check([key])]:
+            raise DistStoreError(
+                f"timeout at the barrier {key_prefix!r}: {name_ranks(absent)} did not arrive"
+            ) from error
+        raise
+
+
+def _order_of_arrival(store: Any, key_prefix: str, world_size: int, timeout: Timeout) -> int:
+    """Wait for the others. Returns this caller's place among those that have not given up."""
+    adapted, ticket = adapt(store), store.add(f"{key_prefix}/arrived", 1)
+    adapted.barrier(f"{key_prefix}/here", world_size, timeout)
+    adapted.append(f"{key_prefix}/tickets", f"{ticket} ")
+    adapted.barrier(f"{key_prefix}/tickets", world_size, timeout)
+    return sorted(map(int, store.get(f"{key_prefix}/tickets").split())).index(ticket)
