@@ -9,18 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from zmqdist.serialization.pickling import Packer, unpack
+from zmqdist.serialization.definitions import PEER, STRANGER
+from zmqdist.serialization.pickling import Packer, pack, unpack
 
 GRID = np.arange(12_000).reshape(100, 120)
 
 
-def travel(value, same_program=False):
-    stream, buffers = Packer().pack(value, same_program)
+def travel(value, receiver=STRANGER):
+    stream, buffers = pack(value, receiver)
     return unpack(stream, [np.array(buffer) for buffer in buffers])
 
 
 def packed_bytes(value):
-    stream, buffers = Packer().pack(value, False)
+    stream, buffers = pack(value, STRANGER)
     return len(stream), sum(map(len, buffers))
 
 
@@ -43,7 +44,7 @@ def test_any_array_comes_back_equal_aligned_and_writable(array, view, repeats):
 
 @pytest.mark.parametrize("array", [GRID, GRID.T, GRID[10:30]])
 def test_a_large_contiguous_array_is_never_copied(array):
-    stream, (buffer,) = Packer().pack({"nested": [array]}, False)
+    stream, (buffer,) = pack({"nested": [array]}, STRANGER)
     assert len(stream) < 300 and np.shares_memory(buffer, array)
     received = np.array(buffer)
     result = unpack(stream, [received])["nested"][0]
@@ -69,9 +70,9 @@ def test_object_arrays_and_subclasses_keep_their_nature():
 def test_a_class_of_the_main_script_travels_by_name_only_within_one_program(monkeypatch):
     point = type("Point", (), {"__module__": "__main__", "marker": "in the body"})
     monkeypatch.setattr(sys.modules["__main__"], "Point", point, raising=False)
-    assert b"in the body" not in Packer().pack(point(), True)[0]
-    assert b"in the body" in Packer().pack(point(), False)[0]
-    assert type(travel(point(), same_program=True)) is point
+    assert b"in the body" not in pack(point(), PEER)[0]
+    assert b"in the body" in pack(point(), STRANGER)[0]
+    assert type(travel(point(), PEER)) is point
 
 
 def test_tensors_keep_their_values_and_their_nature():
@@ -108,7 +109,8 @@ def test_a_model_keeps_its_tied_weights():
 def test_a_packer_keeps_nothing_of_a_large_object():
     packer = Packer()
     fresh = sys.getsizeof(packer)
-    packer.pack([str(n) for n in range(50_000)], True)
+    packer.pack([str(n) for n in range(50_000)])
+    packer.reset()
     assert sys.getsizeof(packer) < fresh + 10_000
 
 
@@ -117,7 +119,7 @@ def test_a_kept_exception_does_not_crash_the_garbage_collector():
         import gc, numpy
         from zmqdist.serialization.pickling import pack
         for _ in range(20):
-            cycle = [pack(numpy.ones(1000), False)]
+            cycle = [pack(numpy.ones(1000), None)]
             cycle.append(cycle)
             del cycle
             gc.collect()
@@ -127,7 +129,7 @@ def test_a_kept_exception_does_not_crash_the_garbage_collector():
 
 
 def test_a_function_from_another_python_is_refused(monkeypatch):
-    stream, _ = Packer().pack(lambda: 1, False)
+    stream, _ = pack(lambda: 1, STRANGER)
     monkeypatch.setattr(sys.implementation, "cache_tag", "cpython-39")
     with pytest.raises(pickle.UnpicklingError, match="cannot run on cpython-39"):
         unpack(stream)
@@ -157,7 +159,7 @@ def test_a_tensor_behaves_as_one_from_pickle(side):
 
 def test_a_large_tensor_uses_the_memory_that_it_arrived_in_and_lets_go_of_it():
     torch = pytest.importorskip("torch")
-    stream, (buffer,) = Packer().pack(torch.ones(2**16), False)
+    stream, (buffer,) = pack(torch.ones(2**16), STRANGER)
     memory = np.array(buffer)
     tensor, address, watcher = unpack(stream, [memory]), memory.ctypes.data, weakref.ref(memory)
     del memory

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from shm._core import move_memory
+from shm.core import move_memory
 from zmqdist.base.arrays import Array, as_array, bytes_of, contiguous, is_tensor
+from zmqdist.base.tracers import active_tracer, untraceable
 from zmqdist.transports.tuning import MOVE_TENSOR_FROM, OUT_OF_BAND_FROM
 
 
@@ -19,6 +20,33 @@ def is_plain_tensor(value: Any) -> bool:
     torch = sys.modules["torch"]
     dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
     return type(value) in (torch.Tensor, torch.nn.Parameter) and dense and value.is_cpu
+
+
+def reduce(value: Any) -> Any:
+    """As `Pickler.reducer_override`, for what may be an array or a tensor."""
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return reduce_array(value)
+    if isinstance(value, np.ndarray):
+        return _reduce_subclass(value)
+    if not is_plain_tensor(value):
+        return NotImplemented
+    if tracer := active_tracer():
+        raise untraceable(tracer, "the sending of a tensor", "make the call outside the trace")
+    return reduce_tensor(value)
+
+
+def _reduce_subclass(array: Any) -> Any:
+    """numpy's own subclasses travel as plain arrays do, which may be by reference."""
+    if type(array) in (np.recarray, np.matrix):
+        return np.ndarray.view, (np.asarray(array), type(array))
+    if type(array) is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
+        return _masked, (array.data, np.ma.getmask(array), array.fill_value, array.hardmask)
+    return NotImplemented
+
+
+def _masked(data: Array, mask: Any, fill_value: Any, is_hard: bool) -> Any:
+    mask = mask if mask.ndim or mask else np.ma.nomask
+    return np.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=is_hard)
 
 
 def _elements(array: Array) -> pickle.PickleBuffer:
@@ -114,4 +142,27 @@ def _rebuild_tensor(
 
 
 def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def reduce_on_storage(tensor: Any, storage: Any) -> tuple[Any, ...]:
+    """As a view of whatever `storage` is unpickled as, which other tensors may share."""
+    place = storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    is_parameter = type(tensor) is not sys.modules["torch"].Tensor
+    state = vars(tensor).copy(), tensor.grad if tensor.is_leaf else None
+    arguments = place, tensor.dtype, tensor.requires_grad, is_parameter
+    return _tensor_on_storage, arguments, state, None, None, _set_attributes_and_gradient
+
+
+def _tensor_on_storage(place: Any, dtype: Any, requires_grad: bool, is_parameter: bool) -> Any:
+    import torch
+
+    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(*place)
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _set_attributes_and_gradient(tensor: Any, state: tuple[dict[str, Any], Any]) -> None:
+    attributes, tensor.grad = state
     vars(tensor).update(attributes)
