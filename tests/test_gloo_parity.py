@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 warnings.simplefilter("ignore")
 rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", sys.argv[3], timedelta(seconds=80), size, rank)
+dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=80), size, rank)
 seen = {"group": [dist.get_rank(), dist.get_world_size(), dist.get_backend()]}
 
 def own(*shape, dtype=torch.int64):
@@ -80,20 +80,25 @@ seen["subgroups"] = [dist.get_process_group_ranks(alone), len(everyone)]
 dist.barrier()
 dist.destroy_process_group()
 seen["initialized"] = dist.is_initialized()
-with open(sys.argv[4], "w") as file:
+with open(f"{folder}/{rank}.json", "w") as file:
     json.dump(seen, file, default=torch.Tensor.tolist)
 """
 
 
-def results_of(script, folder):
-    folder.mkdir()
-    outputs = [folder / f"{rank}.json" for rank in range(SIZE)]
+@pytest.mark.slow
+def test_a_torch_script_needs_only_another_import(tmp_path):
+    pytest.importorskip("torch")
+    ours = SCRIPT.replace("import torch.distributed as dist", "import zmqdist as dist")
+    assert "torch.distributed" not in ours
+    scripts = {tmp_path / "zmqdist": ours, tmp_path / "gloo": SCRIPT}
+    both = ""  # in one process, so that it imports torch only once
+    for folder, script in scripts.items():
+        folder.mkdir()
+        both += f"exec({script!r}, {{'folder': {str(folder)!r}}})\n"
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", script, str(rank), str(SIZE), f"file://{folder}/store", output],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        )
-        for rank, output in enumerate(outputs)
+        subprocess.Popen([sys.executable, "-c", both, str(rank), str(SIZE)], env=env)
+        for rank in range(SIZE)
     ]
     try:
         assert [rank.wait(90) for rank in ranks] == [0] * SIZE
@@ -101,11 +106,6 @@ def results_of(script, folder):
         for rank in ranks:
             rank.kill()
             rank.wait()
-    return [json.loads(output.read_text()) for output in outputs]
-
-
-def test_a_torch_script_needs_only_another_import(tmp_path):
-    pytest.importorskip("torch")
-    ours = SCRIPT.replace("import torch.distributed as dist", "import zmqdist as dist")
-    assert "torch.distributed" not in ours
-    assert results_of(ours, tmp_path / "zmqdist") == results_of(SCRIPT, tmp_path / "gloo")
+    for rank in range(SIZE):
+        found, expected = (json.loads((each / f"{rank}.json").read_text()) for each in scripts)
+        assert found == expected

@@ -26,10 +26,13 @@ class FirstVersionProducer:
         return self.array.__dlpack_device__()
 
 
-def test_memory_from_dlpacks_first_version_can_be_an_output():
-    memory = np.zeros(6)
-    dist.all_gather_single(FirstVersionProducer(memory[::2]), np.arange(1.0, 4.0))
-    assert memory.tolist() == [1, 0, 2, 0, 3, 0]
+def test_memory_from_dlpacks_first_version_is_only_an_input():
+    """That version cannot say whether the memory may be written."""
+    memory, output = FirstVersionProducer(np.arange(6.0)[::2]), np.zeros(3)
+    with pytest.raises(ValueError, match="read-only"):
+        dist.all_gather_single(memory, output)
+    dist.all_gather_single(output, memory)
+    assert output.tolist() == [0, 2, 4]
 
 
 def test_a_dtype_with_a_shape_adds_axes_as_in_numpy():

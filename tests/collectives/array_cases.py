@@ -47,7 +47,7 @@ def ops_for(dtype):
         return [ReduceOp.SUM, ReduceOp.AVG, ReduceOp.PRODUCT]
     if dtype in FLOATS:
         return [op for op in ReduceOp if op < ReduceOp.BAND]
-    return [op for op in ReduceOp if op != ReduceOp.AVG]
+    return [op for op in ReduceOp if op not in (ReduceOp.AVG, ReduceOp.PREMUL_SUM)]
 
 
 def dtype_named(name):

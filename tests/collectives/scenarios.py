@@ -40,13 +40,13 @@ def assert_receives(expected, src, tag=0, group=None):
 def interrupt(call, *arguments, group=None):
     """Make the call, and press Ctrl-C once it is waiting."""
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    communicator = (group or dist.group.WORLD)._member.communicator
+    detector = (group or dist.group.WORLD)._member.communicator.detector
 
     def interrupt_once(awaited, waited):  # in place of the check between two sleeps
-        del communicator.check
+        del detector.check
         os.kill(os.getpid(), signal.SIGALRM)
         return 0.0
 
-    communicator.check = interrupt_once
+    detector.check = interrupt_once
     with pytest.raises(KeyboardInterrupt):
         call(*arguments, group=group)

@@ -2,13 +2,14 @@
 
 import array as stdlib_array
 import ctypes
+import itertools
 import re
 
 import numpy as np
 import pytest
 
 import zmqdist as dist
-from tests.jobs import on_ranks
+from tests.jobs import TRANSPORTS, on_each_rank, on_ranks
 from zmqdist import ReduceOp
 from zmqdist.process_group.options import Options, resolve_options
 
@@ -55,7 +56,7 @@ WRONG_TYPES = {
         new(2), new(2), None, [1.0, 1.0]
     ),
     "output_split_sizes must be a list of ints": lambda: dist.all_to_all_single(new(2), new(2), 1),
-    "group must be a zmqdist ProcessGroup, not list": lambda: dist.barrier([0, 1]),
+    "group must be a zmqdist ProcessGroup, or one of torch's": lambda: dist.barrier([0, 1]),
 }
 WRONG_VALUES = {
     "all_reduce: tensor is read-only": lambda: dist.all_reduce(frozen(2)),
@@ -64,7 +65,7 @@ WRONG_VALUES = {
     "tensor is read-only": lambda: dist.all_reduce(frozen(2), async_op=True),
     "elements that share memory": lambda: dist.all_reduce(repeating()),
     "op must be one of SUM, AVG": lambda: dist.all_reduce(new(2), "median"),
-    "8 is not a valid ReduceOp": lambda: dist.all_reduce(new(2), 8),
+    "9 is not a valid ReduceOp": lambda: dist.all_reduce(new(2), 9),
     "give either src or group_src": lambda: dist.broadcast(new(2)),
     "not both": lambda: dist.broadcast(new(2), 0, group_src=0),
     "src=2 is not in the group": lambda: dist.broadcast(new(2), 2),
@@ -197,3 +198,21 @@ def test_explicit_settings_win_over_options_which_win_over_the_environment(monke
     assert (given.shm_threshold, given.seconds) == ("2k", 5)
     with pytest.raises(TypeError, match="pg_options must be"):
         resolve_options({"timeout": 5}, None)
+
+
+@on_each_rank(3, TRANSPORTS)
+def test_a_premultiplied_sum_scales_each_ranks_input_and_leaves_it_unchanged(rank, size):
+    for dtype, length in itertools.product(("f2", "f4", "f8", "c8"), (3, 30_000)):
+        values, op = (np.arange(length) % 16).astype(dtype), dist.ReduceOp.PREMUL_SUM(0.5 * rank)
+        total, at_root, part = values.copy(), values.copy(), np.empty(length // 3, dtype)
+        dist.all_reduce(total[::-1], op)
+        dist.reduce(at_root, 1, op)
+        dist.reduce_scatter_single(part, values, op)
+        assert np.array_equal(values, np.arange(length) % 16)
+        assert np.array_equal(total, 1.5 * values)
+        assert np.array_equal(at_root, total if rank == 1 else values)
+        assert np.array_equal(part, total.reshape(3, -1)[rank])
+    with pytest.raises(ValueError, match="needs a factor"):
+        dist.all_reduce(np.ones(1), dist.ReduceOp.PREMUL_SUM)
+    with pytest.raises(TypeError, match="no meaning for int64"):
+        dist.all_reduce(np.ones(1, int), dist.ReduceOp.PREMUL_SUM(2))

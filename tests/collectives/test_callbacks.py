@@ -18,6 +18,7 @@ def test_a_callback_may_wait_for_later_work_and_then_start_more(rank, size):
 
     def wait_and_go_on(_):
         started.wait()
+        assert dist.wait_any([later]) == 0
         assert later.get_future().then(lambda done: done.value()[0][0]).wait() == 3
         dist.all_reduce(arrays[2])
 
@@ -31,11 +32,89 @@ def test_a_callback_may_wait_for_later_work_and_then_start_more(rank, size):
     started.set()
     if rank == 0:
         dist.barrier(side)
+        chained.wait()
     else:
-        chained = first.get_future().then(wait_and_go_on)
-    chained.wait()
+        wait_and_go_on(first.wait())
     dist.all_reduce(arrays[3])
     assert [array[-1] for array in arrays] == [1, 3, 5, 7]
+
+
+@on_each_rank(2)
+def test_a_callback_that_is_attached_after_a_later_call_starts_no_collective(rank, size):
+    side, arrays = dist.new_group(), [np.array([n]) for n in (1, 10, 100)]
+    if rank == 1:
+        dist.barrier(side)
+    first, second = (dist.all_reduce(array, async_op=True) for array in arrays[:2])
+    if rank == 1:
+        first.wait()  # so here the callback runs at once, and on rank 0 ahead of the second call
+    future = first.get_future()
+    refused = [
+        each.then(lambda _: dist.all_reduce(arrays[2])) for each in (future, future.then(id))
+    ]
+    harmless = future.then(lambda done: int(done.value()[0][0]))
+    if rank == 0:
+        dist.barrier(side)
+    for each in refused:
+        with pytest.raises(dist.DistBackendError, match="attached after a later call"):
+            each.wait()
+    second.wait()
+    dist.all_reduce(arrays[2])
+    assert [array[0] for array in arrays] == [2, 20, 200] and harmless.wait() == 2
+
+
+@on_each_rank(2)
+def test_a_callback_of_other_work_is_never_paired_with_a_call_that_overtakes_it(rank, size):
+    def add_up(number):
+        with pytest.raises(dist.MismatchError, match="from a callback that races"):
+            dist.all_reduce(np.array([number]))
+
+    side = dist.new_group()
+    if rank == 0:
+        work = dist.isend(np.ones(1), 1, side, tag=2)
+        work.wait()  # so its callback runs at once, and the peer's only after the call below
+    else:
+        work = dist.irecv(np.ones(1), 0, side)
+    future = work.get_future().then(lambda _: rank or add_up(100))
+    if rank == 0:
+        dist.send(np.ones(1), 1, side)
+    else:
+        add_up(10)
+    future.wait()
+
+
+@on_each_rank(2)
+def test_a_chain_may_start_collectives_only_in_the_order_of_attachment(rank, size):
+    def add_up(number):
+        return lambda _: dist.all_reduce_value(number)
+
+    future = dist.barrier(async_op=True).get_future()
+    if rank == 1:
+        future.wait()
+    first = future.then(add_up(1))
+    second, branch = first.then(add_up(10)), future.then(add_up(100))
+    with pytest.raises(dist.DistBackendError, match="attached after a later call or callback"):
+        second.then(add_up(1000)).wait()
+    assert [each.wait() for each in (first, second, branch)] == [2, 20, 200]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_callback_may_attach_itself_again_any_number_of_times(size):
+    def check(rank, size):
+        sums, finished = [], threading.Event()
+
+        def go_on(_):
+            if len(sums) == 1200:  # beyond Python's limit on recursion
+                return finished.set()
+            sums.append(np.array([len(sums)]))
+            future = dist.all_reduce(sums[-1], async_op=True).get_future()
+            assert future.then(lambda done: done.done()).wait()
+            return future.then(go_on)
+
+        go_on(None)
+        assert finished.wait(25)
+        assert np.concatenate(sums).tolist() == list(range(0, 1200 * size, size))
+
+    check_on_ranks(size, check)
 
 
 def _after_receive(tag, callback, group=None):

@@ -22,11 +22,11 @@ from tests.collectives.array_cases import (
     reduced,
     values,
 )
-from tests.jobs import TRANSPORTS, on_new_ranks, on_ranks, options_for
+from tests.jobs import TRANSPORTS, needs, on_new_ranks, on_ranks, options_for
 from zmqdist import ReduceOp
 from zmqdist.transports.tuning import ZMQ_CHUNK
 
-pytest.importorskip("ml_dtypes")
+pytestmark = needs("ml_dtypes")
 SETTINGS = [pytest.param(None, id="defaults"), *TRANSPORTS]
 
 
@@ -158,7 +158,7 @@ def transports_used_by(scenario):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("size", [1, 2, 3, pytest.param(5, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("transport", SETTINGS)
 def test_collectives_equal_numpy(transport, size, scenario):
     expected = {"zmq"} if transport == "zmq" else {"mailbox", "segment"}
@@ -168,6 +168,7 @@ def test_collectives_equal_numpy(transport, size, scenario):
         assert used == expected if scenario is sizes_around_every_edge else used <= expected
 
 
+@pytest.mark.slow
 def test_the_portable_loops_equal_numpy(monkeypatch):
     def rank():
         for scenario in SCENARIOS:

@@ -201,7 +201,7 @@ def _fill_a_hundred_groups():
     return 512 * sum(blocks.values())
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_hundred_busy_groups_fit_in_64_megabytes(size):
     assert max(on_new_ranks(size, _fill_a_hundred_groups)) < 64 * 10**6
 

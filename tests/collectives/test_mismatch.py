@@ -31,6 +31,9 @@ class Arrays:
 
 # What the message holds, and the call. `odd` is true on rank 2 alone, and `new` makes an array.
 CALLS = {
+    "rank 2 passed float64[2], src=1; ranks 0 and 1 passed float64[1], src=2": (
+        lambda odd, new: dist.broadcast(new(2 if odd else 1), 1 if odd else 2)
+    ),
     "rank 2 passed int64[128], op=SUM; ranks 0 and 1 passed float64[128], op=SUM": (
         lambda odd, new: dist.all_reduce(new(128, dtype="int64" if odd else "float64"))
     ),

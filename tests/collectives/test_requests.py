@@ -43,7 +43,7 @@ def impatient_group(seconds):
 def test_an_interrupted_call_that_was_queued_never_touches_its_array(rank, size):
     group, first, second = dist.new_group(), np.ones(3), np.ones(3)
     if rank == 0:
-        group._member.communicator.start_thread = lambda: None  # or that might get the interrupt
+        group._member.communicator._serve = lambda: None  # or that might get the interrupt
         dist.all_reduce(first, group=group, async_op=True)
         interrupt(dist.all_reduce, second, group=group)
         second[:] = 100
@@ -238,6 +238,18 @@ def test_work_moves_on_while_nobody_waits_or_polls(rank, size):
         assert all(work.wait() for work in works)
 
 
+@on_each_rank(2)
+def test_work_moves_on_after_a_long_run_of_prompt_waits(rank, size):
+    for length in (100_000, 300_000):  # under and over the size that is taken over at once
+        until = time.monotonic() + 0.1  # by when the background thread looks least often
+        while dist.broadcast_value(time.monotonic() < until):
+            dist.barrier(async_op=True).wait()
+        total = np.full(length, rank + 1)
+        work = dist.all_reduce(total, async_op=True)
+        eventually(lambda total=total: (total == 3).all())
+        assert work.wait()
+
+
 def test_small_objects_take_one_round():
     def rank():
         me, before = dist.get_rank(), dist.transport_stats()["mailbox"]["calls"]
@@ -268,7 +280,7 @@ def test_a_receive_posted_during_a_check_gets_what_a_departed_rank_sent():
             works.append(engine.irecv(array, 1, None, 0))
             return 1.0
 
-        dist.group.WORLD._member.communicator.start_thread = lambda: None
+        dist.group.WORLD._member.communicator._serve = lambda: None
         detector._check_collectives = post_after_the_poll
         detector.check(None, 0)
         assert works[0].wait()
@@ -281,7 +293,7 @@ def test_a_receive_posted_during_a_check_gets_what_a_departed_rank_sent():
 def test_an_interrupt_while_a_group_closes_still_tells_the_others(rank, size):
     group = dist.new_group()
     if rank == 0:
-        group._member.communicator.start_thread = lambda: None
+        group._member.communicator._serve = lambda: None
         dist.barrier(group, async_op=True)
         interrupt(lambda group: group._member.close(), group=group)
     dist.barrier()

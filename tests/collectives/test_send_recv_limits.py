@@ -93,7 +93,7 @@ def test_calls_interrupted_half_way_let_go_of_their_arrays(rank, size):
     side, array = dist.new_group(), noise(5_000_000)
     if rank == 0:
         # With no background thread, the rest moves only once this rank waits on the group again.
-        dist.group.WORLD._member.communicator.start_thread = lambda: None
+        dist.group.WORLD._member.communicator._serve = lambda: None
         interrupt(dist.send, array, 1)
         array[:] = 0
         dist.barrier(side)

@@ -11,11 +11,10 @@ import pytest
 
 import zmqdist as dist
 from tests.collectives.scenarios import interrupt
-from tests.polling import eventually
+from tests.jobs import needs
 from zmqdist import ReduceOp
-from zmqdist.host.process import Process
 
-pytest.importorskip("torch")
+pytestmark = needs("torch")
 
 
 def values(rank, count=6, dtype="float32"):
@@ -58,6 +57,13 @@ def every_operation(group=None):
     equal(x, np.stack([values(r) for r in ranks]))
     dist.reduce_scatter_single(x := np.zeros(2, "float32"), values(rank, 2 * size), group=group)
     equal(x, sum(values(r, 2 * size) for r in ranks)[2 * rank :][:2])
+    dist.scan(x := values(rank), group=group, exclusive=True)
+    equal(x, sum(map(values, range(rank)), np.zeros(6, "float32")))
+    dist.all_reduce(x := values(rank), ReduceOp.PREMUL_SUM(rank), group)
+    equal(x, sum(r * values(r) for r in ranks))
+    assert dist.all_to_all_values([(rank, r) for r in ranks], group) == [(r, rank) for r in ranks]
+    dist.sendrecv(x := values(rank), names[rank - 1], x, names[(rank + 1) % size], group)
+    equal(x, values((rank + 1) % size))
     dist.all_to_all_single(x := np.zeros(size, "float32"), values(rank, size), group=group)
     equal(x, np.array([values(r, size)[rank] for r in ranks]))
 
@@ -96,10 +102,31 @@ def gloo_on_loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
-def test_every_operation_works_with_uneven_and_interleaved_hosts():
-    def work(rank):
-        os.environ["ZMQDIST_HOST_ID"] = "abab"[rank] if rank < 3 else "a"
-        dist.init_process_group(timeout=60)
+@pytest.fixture(scope="module")
+def on_hosts(tmp_path_factory):
+    """Runs `work(rank, init)` with a rank for each letter, on ranks that import torch only once."""
+
+    def on_rank(hosts, url, work):
+        if (rank := int(os.environ["RANK"])) < len(hosts):
+            os.environ.update(ZMQDIST_HOST_ID=hosts[rank], GLOO_SOCKET_IFNAME="lo")
+            work(rank, lambda: dist.init_process_group(None, url, 60, len(hosts), rank))
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+    def leave_the_launchers_group():
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    with dist.start(4) as ranks:
+        ranks.run(leave_the_launchers_group)
+        yield lambda hosts, work: ranks.run(
+            on_rank, hosts, f"file://{tmp_path_factory.mktemp('hosts')}/store", work
+        )
+
+
+def test_every_operation_works_with_uneven_and_interleaved_hosts(on_hosts):
+    def work(rank, init):
+        init()
         every_operation()
         across, within = dist.new_group([1, 3]), dist.new_group([0, 2])
         if rank % 2:
@@ -107,13 +134,12 @@ def test_every_operation_works_with_uneven_and_interleaved_hosts():
         else:
             equal(dist.share(values(5), 2, within), values(5))
 
-    dist.spawn(work, nprocs=4)
+    on_hosts("abaa", work)
 
 
-def test_messages_and_mismatches_between_hosts_are_as_on_one_host():
-    def work(rank):
-        os.environ["ZMQDIST_HOST_ID"] = str(rank)
-        dist.init_process_group(timeout=60)
+def test_messages_and_mismatches_between_hosts_are_as_on_one_host(on_hosts):
+    def work(rank, init):
+        init()
         peer, brief = 1 - rank, dist.new_group(timeout=3)
         posted = dist.irecv(x := np.zeros(6, "float32"), peer, brief, tag=2**40)
         time.sleep(3.3)  # the timeout counts only while somebody waits
@@ -149,30 +175,35 @@ def test_messages_and_mismatches_between_hosts_are_as_on_one_host():
         else:
             dist.destroy_process_group(unused)
 
-    dist.spawn(work, nprocs=2)
+    on_hosts("ab", work)
 
 
-def test_a_send_that_no_host_listens_for_does_not_hold_up_the_exit():
+@pytest.mark.slow
+def test_a_rank_exits_once_other_hosts_have_taken_its_sends_or_have_left(capfd):
     def work(rank):
         os.environ["ZMQDIST_HOST_ID"] = str(rank)
         dist.init_process_group(timeout=60)
-        sender = Process.of(dist.broadcast_value(os.getpid()))
+        taken, ignored = dist.new_group(), dist.new_group()
         if rank == 0:
-            dist.isend(values(rank), 1)
-        else:
-            eventually(sender.is_dead)
+            for group in (taken, ignored):
+                dist.isend(values(rank), 1, group)
+            return
+        with pytest.raises(dist.DistBackendError):  # rank 0 has begun to exit
+            dist.barrier()
+        dist.recv(received := values(rank), 0, taken)
+        assert (received == values(0)).all()
 
     dist.spawn(work, nprocs=2)
+    assert not capfd.readouterr().err
 
 
-def test_a_death_on_one_host_fails_the_ranks_of_both(tmp_path):
-    def work(rank):
-        os.environ["ZMQDIST_HOST_ID"] = "aabb"[rank]
+def test_a_death_on_one_host_fails_the_ranks_of_both(on_hosts, tmp_path):
+    def work(rank, init):
         victim = os.fork() if rank == 3 else 0  # so that the job itself ends well
         if victim:
             os.waitpid(victim, 0)
             return
-        dist.init_process_group(init_method=f"file://{tmp_path}/store", timeout=60)
+        init()
         dist.barrier()
         if rank == 3:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -183,9 +214,10 @@ def test_a_death_on_one_host_fails_the_ranks_of_both(tmp_path):
         assert rank != 2 or raised.value.ranks == [3]
         dist.FileStore(tmp_path / "alive", 3).barrier("nobody had to exit for that", 3, 30)
 
-    dist.spawn(work, nprocs=4)
+    on_hosts("aabb", work)
 
 
+@pytest.mark.slow
 def test_without_torch_a_group_that_spans_hosts_is_refused():
     def work(rank):
         os.environ["ZMQDIST_HOST_ID"] = str(rank)

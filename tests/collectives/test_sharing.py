@@ -2,6 +2,7 @@
 
 import gc
 import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -40,6 +41,7 @@ def test_any_array_is_shared_read_only(rank, size):
         shared = dist.share(source if rank == 1 else None, src=1)
         assert_same(shared, source)
         assert not np.shares_memory(shared, source)
+        assert shared.flags.fnc == source.flags.fnc
         with pytest.raises(ValueError, match="read-only"):
             shared[...] = source
         with pytest.raises(ValueError, match="WRITEABLE"):
@@ -89,8 +91,10 @@ def test_a_failure_is_raised_on_every_rank(rank, size):
             dist.shared_empty(2**47, np.float64)
         with pytest.raises(dist.DistBackendError, match=sizes):
             dist.share(np.broadcast_to(0.0, 2**47))
-    for unusable in (None, np.array([None])):
-        with pytest.raises(dist.DistBackendError if rank else TypeError, match="share: array"):
+    for unusable in (None, (n for n in ())):
+        with pytest.raises(
+            dist.DistBackendError if rank else TypeError, match="share: array|pickle"
+        ):
             dist.share(unusable)
     with pytest.raises(dist.MismatchError, match=r"rank 2 asked for int32\[3\]"):
         dist.shared_empty(1 + rank, np.int32)
@@ -99,6 +103,47 @@ def test_a_failure_is_raised_on_every_rank(rank, size):
     with pytest.raises(TypeError, match="Python objects"):
         dist.shared_empty(1, object)
     assert len(_mappings()) <= before
+
+
+@on_each_rank(2)
+def test_shared_arrays_hold_no_descriptors(rank, size):
+    before = len(os.listdir("/proc/self/fd"))
+    arrays = [
+        make for _ in range(20) for make in (dist.share(np.ones(2)), dist.shared_empty(2, int))
+    ]
+    assert len(os.listdir("/proc/self/fd")) == before and arrays[0].sum() == 2
+
+
+@on_each_rank(3, TRANSPORTS)
+def test_an_output_that_another_rank_uses_is_refused(rank, size):
+    shared = dist.shared_empty((size, 3000), float)
+    shared[rank] = 1
+    with tempfile.NamedTemporaryFile() as file:
+        file.truncate(800)
+        name = dist.broadcast_value(file.name)
+        mapped, copied = (np.memmap(name, float, mode) for mode in ("r+", "c"))
+        dist.barrier()
+    for call in (
+        lambda: dist.all_reduce(shared),
+        lambda: dist.all_reduce(shared[rank // 2, ::2], async_op=True).wait(),
+        lambda: dist.reduce(shared, 1),
+        lambda: dist.all_gather(shared, np.zeros(3000)),
+        lambda: dist.all_to_all_single(shared[rank], shared[rank - 1]),
+        lambda: dist.all_reduce(mapped),
+        lambda: dist.all_reduce(np.lib.stride_tricks.as_strided(mapped)),
+    ):
+        with pytest.raises(dist.MismatchError, match="ranks 0 and . passed the same shared memory"):
+            call()
+    assert (shared == 1).all()
+    dist.barrier()
+    dist.all_reduce(shared[rank])
+    dist.barrier()
+    dist.all_reduce(shared[:, rank::size], async_op=True).wait()  # disjoint, but interleaved
+    dist.barrier()
+    assert (shared == 9).all()
+    copied[:] = rank
+    dist.all_reduce(copied)
+    assert (copied == 3).all()
 
 
 @needs("torch", "ml_dtypes")

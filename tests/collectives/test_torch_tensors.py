@@ -1,6 +1,7 @@
 """CPU torch tensors take part without a copy, and the rest are refused."""
 
 import importlib.util
+import tempfile
 import warnings
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import zmqdist as dist
 from tests.collectives.array_cases import OPERATIONS, Case, ops_for
-from tests.jobs import on_ranks, options_for
+from tests.jobs import on_each_rank, on_new_ranks, on_ranks, options_for
 from zmqdist.base.arrays import as_array
 
 torch = pytest.importorskip("torch")
@@ -153,6 +154,21 @@ def test_a_tensor_may_lose_its_memory_while_work_on_it_is_pending():
     assert on_ranks(2, rank) == [[], [(2, 1)] * 4]
 
 
+@pytest.mark.slow
+def test_a_storage_whose_layout_is_not_recognized_cannot_be_resized_under_pending_work():
+    def rank():
+        usual = torch.UntypedStorage
+        torch.UntypedStorage = lambda size: torch.from_numpy(np.zeros(size)).untyped_storage()
+        work = dist.irecv(inbox := torch.zeros(3, dtype=torch.bfloat16), 0)
+        torch.UntypedStorage = usual
+        with pytest.raises(RuntimeError, match="not resizable"):
+            inbox.untyped_storage().resize_(0)
+        dist.wait_all([work, dist.isend(torch.ones(3, dtype=torch.bfloat16), 0)])
+        return inbox.tolist()
+
+    assert on_new_ranks(1, rank) == [[1, 1, 1]]
+
+
 def test_autograd_is_told_of_the_same_outputs_as_by_gloo(monkeypatch):
     def versions(api):
         first, changed = api.get_rank() == 0, {}
@@ -187,3 +203,28 @@ def test_autograd_is_told_of_the_same_outputs_as_by_gloo(monkeypatch):
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     on_ranks(2, rank)
+
+
+@on_each_rank(2)
+def test_a_tensor_in_a_file_that_both_ranks_map_is_refused_as_an_output(rank, size):
+    with tempfile.NamedTemporaryFile() as file:
+        file.truncate(4096)
+        name = dist.broadcast_value(file.name)
+        tensors = torch.from_file(name, True, 8), torch.from_numpy(np.memmap(name, "f4", "r+"))[:8]
+        dist.barrier()
+    for tensor in tensors:
+        with pytest.raises(dist.MismatchError, match="the same shared memory"):
+            dist.all_reduce(tensor)
+        dist.all_reduce(tensor[4 * rank : 4 * rank + 4])
+
+
+@on_each_rank(2)
+def test_a_trace_refuses_a_call_that_it_would_leave_out(rank, size):
+    def doubled(tensor):
+        dist.all_reduce(tensor := tensor + 1)
+        return tensor
+
+    with warnings.catch_warnings(), pytest.raises(RuntimeError, match="cannot record all_reduce"):
+        warnings.simplefilter("ignore")
+        torch.jit.trace(doubled, torch.ones(1))
+    assert doubled(torch.ones(1)) == 4

@@ -28,10 +28,9 @@ MIXTURES = [
 @on_each_rank(3, TRANSPORTS)
 def test_values_of_any_mixture_of_types_are_reduced_in_rank_order(rank, size):
     for values in MIXTURES:
-        expected, result = (
-            functools.reduce(operator.add, values),
-            dist.all_reduce_value(values[rank]),
-        )
+        op = operator.add if type(values[0]) is list else ReduceOp.SUM
+        expected = functools.reduce(operator.add, values)
+        result = dist.all_reduce_value(values[rank], op)
         assert (result, type(result)) == (expected, type(expected))
         assert dist.all_gather_values(values[rank]) == values
         assert dist.broadcast_value(values[rank], 1) == values[1]
@@ -43,7 +42,7 @@ def test_values_of_any_mixture_of_types_are_reduced_in_rank_order(rank, size):
 
 @on_each_rank(3)
 def test_every_reduce_op_means_for_values_what_it_does_for_arrays(rank, size):
-    for op in ReduceOp:
+    for op in list(ReduceOp)[: ReduceOp.PREMUL_SUM]:
         array = np.array([[7, 14, 6][rank], -rank], float if op is ReduceOp.AVG else int)
         first, whole = dist.all_reduce_value(array[0].item(), op), dist.all_reduce_value(array, op)
         dist.all_reduce(array, op)
@@ -114,6 +113,11 @@ def test_an_array_and_an_object_do_not_pass_for_each_other(rank, size):
 def test_what_a_live_rank_has_sent_is_received_after_the_group_has_failed(rank, size):
     group = dist.new_group()
     if rank == 1:
+        if zmq := group._member.communicator._zmq:  # whose payloads may come well after the header
+            send = zmq.send_message
+            zmq.send_message = lambda to, serial, payload: threading.Timer(
+                0.1, send, (to, serial, payload.copy())
+            ).start()
         dist.send_value("first", 0, group, tag=3)
         dist.send(np.arange(2), 0, group)
     elif rank == 2:

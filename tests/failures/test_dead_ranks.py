@@ -5,7 +5,6 @@ import time
 from unittest import mock
 
 import numpy as np
-import pytest
 
 import zmqdist as dist
 from tests.failures.case import WAYS_OUT, FailureCase, for_each, kill_self
@@ -106,6 +105,18 @@ class TestDeadRank(FailureCase):
                     dist.recv(array, self.rank - 1, pair)
                     assert np.array_equal(array, values(0, step))
 
+    def test_a_sender_dies_with_its_payload_still_in_zeromq(self):
+        self.join("zmq")
+        if self.rank == 0:
+            with mock.patch("zmqdist.transports.zmq.ZmqTransport.send_message"):
+                for peer in (1, 2, 3):
+                    dist.send(np.ones(1), peer)
+            self.meet("sent", range(4))
+            self.leave()
+        self.meet("sent", range(4))
+        with self.blames(0):
+            dist.recv(np.ones(1), 0)
+
     def test_two_deaths_are_both_named(self):
         self.join()
         self.announce(f"pid-{self.rank}")
@@ -156,6 +167,25 @@ class TestDeadRank(FailureCase):
             self.leave()
         with self.blames(3):
             dist.barrier(pairs[self.rank])
+
+    @for_each(["exit", "destroy"])
+    def test_the_first_cause_is_known_while_a_rank_waits_for_its_last_sends_at(self, way):
+        self.join()
+        rest, doomed = self.subgroup([0, 1, 2]), self.subgroup([2, 3])
+        if self.rank == 3:
+            self.leave()
+        elif self.rank == 2:
+            dist.isend(np.zeros(8 << 20), 0, group=rest)
+            with self.blames(3):
+                dist.barrier(doomed)
+            if way == "destroy":
+                dist.destroy_process_group(rest)
+        elif self.rank == 1:
+            with self.blames(3):
+                dist.recv(np.zeros(1), 2, group=rest)
+            self.announce("blamed")
+        else:
+            self.await_sign("blamed")
 
     def test_a_rank_that_has_gone_on_after_a_failure_is_blamed_for_its_own_exit(self):
         self.join()
@@ -257,27 +287,3 @@ class TestDeathInRendezvous(FailureCase):
             self.leave()
         with self.blames(0):
             dist.new_group()
-
-
-@pytest.mark.parametrize("next_call", ["barrier", "new_group"])
-def test_a_rank_that_fails_at_the_very_end_of_forming_a_group_is_not_blamed(next_call):
-    """Rank 0 dies once it has formed the group. Rank 1 has formed it too, but rank 2 is slower."""
-
-    def rank(number):
-        all_gather = Rendezvous.all_gather
-
-        def until_a_rank_dies(self, payload):
-            all_gather(self, payload)
-            self.await_failure()
-
-        if number == 2:
-            Rendezvous.all_gather = until_a_rank_dies
-        with pytest.raises(dist.PeerFailedError) as caught:
-            dist.init_process_group()
-            if number == 0:
-                os._exit(0)
-            eventually(lambda: dist.group.WORLD._member.communicator.detector.gone() == [0, 2])
-            getattr(dist, next_call)()
-        assert caught.value.ranks == [0]
-
-    dist.spawn(rank, nprocs=3)

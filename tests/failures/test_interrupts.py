@@ -1,6 +1,7 @@
-"""Every public call, with a signal handler that raises or calls in at a random moment of it."""
+"""The public calls, each with a signal handler that raises or calls in at a random moment of it."""
 
 import contextlib
+import inspect
 import os
 import signal
 import threading
@@ -27,6 +28,29 @@ def group_calls(group, value):
     pair, out = [one.copy(), one.copy()], one.copy()
     thing = [range(value), one]
     on_root = pair if rank == 0 else None
+    exchange = [
+        dist.P2POp(*each, 1 - rank, group) for each in ((dist.isend, one), (dist.irecv, out))
+    ]
+
+    def started():
+        return [dist.all_reduce(one, group=group, async_op=True), dist.barrier(group, True)]
+
+    def probe():
+        if rank == 0:
+            dist.probe(1, group)
+        (dist.send if rank else dist.recv)(one, 1 - rank, group)
+
+    def pass_value(src):
+        if rank == src:
+            dist.isend_value(thing, 1 - src, group).wait()
+        else:
+            dist.irecv_value(src, group).result()
+
+    def wait_any():
+        works = started()
+        works[1 - dist.wait_any(works)].wait()
+
+    destroy, alone = dist.destroy_process_group, [[0], [1]]
     return {
         "barrier": lambda: dist.barrier(group),
         "monitored_barrier": lambda: dist.monitored_barrier(group),
@@ -36,16 +60,38 @@ def group_calls(group, value):
         "reduce": lambda: dist.reduce(one, 0, group=group),
         "all_gather": lambda: dist.all_gather(pair, one, group),
         "all_gather_single": lambda: dist.all_gather_single(two, one, group),
+        "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(two, one, group),
         "gather": lambda: dist.gather(one, on_root, 0, group),
         "scatter": lambda: dist.scatter(one, on_root, 0, group),
         "reduce_scatter": lambda: dist.reduce_scatter(one, pair, group=group),
         "reduce_scatter_single": lambda: dist.reduce_scatter_single(one, two, group=group),
+        "reduce_scatter_tensor": lambda: dist.reduce_scatter_tensor(one, two, group=group),
         "all_to_all": lambda: dist.all_to_all(pair, [one, one], group),
         "all_to_all_single": lambda: dist.all_to_all_single(out, one, group=group),
         "send": lambda: (dist.recv if rank else dist.send)(one, 1 - rank, group),
         "recv": lambda: (dist.send if rank else dist.recv)(one, 1 - rank, group),
         "isend": lambda: (dist.irecv if rank else dist.isend)(one, 1 - rank, group).wait(),
         "irecv": lambda: (dist.isend if rank else dist.irecv)(one, 1 - rank, group).wait(),
+        "batch_isend_irecv": lambda: [work.wait() for work in dist.batch_isend_irecv(exchange)],
+        "sendrecv": lambda: dist.sendrecv(one, 1 - rank, out, 1 - rank, group),
+        "scan": lambda: dist.scan(one, group=group, exclusive=True),
+        "all_to_all_values": lambda: dist.all_to_all_values([thing, thing], group),
+        "isend_value": lambda: pass_value(0),
+        "irecv_value": lambda: pass_value(1),
+        "Counter": lambda: dist.Counter(0, group).fetch_add(1),
+        "Lock": lambda: dist.Lock(group).acquire(blocking=False),
+        "probe": probe,
+        "wait_any": wait_any,
+        "wait_all": lambda: dist.wait_all(started()),
+        "all_reduce_value": lambda: dist.all_reduce_value({"a": one, "b": value}, group=group),
+        "gather_values": lambda: dist.gather_values(thing, 0, group),
+        "scatter_values": lambda: dist.scatter_values(on_root, 0, group),
+        "send_value": lambda: (
+            dist.recv_value(0, group) if rank else dist.send_value(thing, 1, group)
+        ),
+        "recv_value": lambda: (
+            dist.send_value(thing, 0, group) if rank else dist.recv_value(1, group)
+        ),
         "broadcast_value": lambda: dist.broadcast_value(thing, 0, group),
         "all_gather_values": lambda: dist.all_gather_values(thing, group),
         "all_gather_object": lambda: dist.all_gather_object([None, None], thing, group),
@@ -60,7 +106,13 @@ def group_calls(group, value):
         ),
         "share": lambda: dist.share(one, 0, group),
         "shared_empty": lambda: dist.shared_empty(5, int, group),
-        "new_group": lambda: dist.destroy_process_group(dist.new_group([rank])),
+        "empty": lambda: dist.all_reduce(dist.empty(5000, np.uint64), group=group),
+        "new_group": lambda: destroy(dist.new_group([rank])),
+        "new_subgroups": lambda: destroy(dist.new_subgroups(1, group)[0]),
+        "new_subgroups_by_enumeration": lambda: destroy(
+            dist.new_subgroups_by_enumeration(alone)[0]
+        ),
+        "split_group": lambda: destroy(dist.split_group(group, alone)),
     }
 
 
@@ -90,6 +142,7 @@ def rpc_calls(value):
         "rpc_sync": lambda: rpc.rpc_sync(1, np.copy, (small,)),
         "a loan": lambda: rpc.rpc_sync(1, np.copy, (large,)),
         "rpc_async": lambda: rpc.rpc_async(1, np.copy, (large,)).then(lambda f: f.value()).wait(),
+        "wait_all": lambda: rpc.wait_all([rpc.rpc_async(1, np.copy, (small,))])[0],
         "remote": lambda: rpc.remote(1, np.copy, (small,)).to_here(),
         "proxy": lambda: rpc.remote(1, np.copy, (small,)).rpc_sync().copy(),
         "an RRef as argument": lambda: rpc.rpc_sync(1, rpc.RRef.to_here, (rpc.RRef(small),)),
@@ -142,8 +195,8 @@ def store(request, tmp_path):
         yield made
 
 
-def test_a_store_serves_every_thread_after_an_interrupted_call(store):
-    calls = {
+def store_calls(store):
+    return {
         "set": lambda: store.set("k", "old"),
         "get": lambda: store.get("k"),
         "multi_set": lambda: store.multi_set(["k", "l"], ["old", "old"]),
@@ -154,12 +207,18 @@ def test_a_store_serves_every_thread_after_an_interrupted_call(store):
         "wait": lambda: store.wait(["k"]),
         "check": lambda: store.check(["k"]),
         "delete_key": lambda: store.delete_key("l"),
-        "list_keys": store.list_keys,
-        "queue": lambda: (store.queue_push("q", "x"), store.queue_pop("q"), store.queue_len("q")),
+        "list_keys": lambda: store.list_keys(),
+        "num_keys": lambda: store.num_keys(),
+        "queue_push": lambda: store.queue_push("q", "x"),
+        "queue_pop": lambda: (store.queue_push("q", "x"), store.queue_pop("q")),
+        "queue_len": lambda: store.queue_len("q"),
         "barrier": lambda: store.barrier("b", 1),
     }
+
+
+def test_a_store_serves_every_thread_after_an_interrupted_call(store):
     with ThreadPoolExecutor(1) as other:
-        for name, call in calls.items():
+        for name, call in store_calls(store).items():
             for at in moments(with_handler(call), 10 * MOMENTS, name):
                 with_handler(call, interrupt, at)
                 other.submit(store.set, "k", f"{name} {at}").result(10)
@@ -184,6 +243,25 @@ def test_an_add_from_a_signal_handler_counts_or_is_refused(store):
     assert store.add("n", 0) == len(added)
 
 
+NEVER_WAIT = ("get_", "is_", "set_timeout", "clone", "transport_stats")
+START_OR_END_A_JOB = {
+    *("launch", "spawn", "start", "init_process_group", "destroy_process_group", "close"),
+    *("init_rpc", "shutdown", "init_model_parallel", "sync_rpc", "join_rpc"),
+}
+
+
+def test_no_public_call_that_can_wait_is_left_out():
+    def left_out(home, names, calls):
+        routines = {n for n in names if inspect.isroutine(getattr(home, n)) and n[0] != "_"}
+        return {n for n in routines if not n.startswith(NEVER_WAIT)} - START_OR_END_A_JOB - {*calls}
+
+    on_groups = on_ranks(2, lambda: list(group_calls(None, 1)))[0]
+    assert left_out(dist, dist.__all__, [*on_groups, "remote"]) == set()
+    assert left_out(rpc, rpc.__all__, rpc_calls(1)) == set()
+    assert left_out(dist.Store, dir(dist.Store), store_calls(None)) == set()
+    assert left_out(dist, ["probe", "get_rank"], []) == {"probe"}
+
+
 @contextlib.contextmanager
 def frequent_signals():
     """SIGALRM is pytest-timeout's, so a thread sends another."""
@@ -205,6 +283,18 @@ def frequent_signals():
 def test_frequent_signals_do_not_put_off_a_stores_timeout(store):
     with frequent_signals(), pytest.raises(dist.DistStoreError, match="timeout"):
         store.wait(["never"], 0.1)
+
+
+def test_a_handler_that_outlasts_a_stores_timeout_does_not_cancel_it(store):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(0.2))
+    arguments = threading.main_thread().ident, signal.SIGUSR1
+    (sender := threading.Timer(0.05, signal.pthread_kill, arguments)).start()
+    try:
+        with pytest.raises(dist.DistStoreError, match="timeout"):
+            store.wait(["never"], 0.15)
+    finally:
+        sender.join()
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_frequent_signals_do_not_hide_a_missing_server_or_a_slow_worker():

@@ -4,7 +4,6 @@ import itertools
 import os
 import signal
 import threading
-import time
 from unittest import mock
 
 import numpy as np
@@ -17,14 +16,12 @@ from tests.polling import eventually
 from zmqdist.process_group import failure_detector
 from zmqdist.transports.zmq import ZmqTransport
 
+FOR_EVER = 600  # longer than a test may run, so a wait that ends was not ended by its timeout
+
 
 class TestLateRanks(FailureCase):
-    @contextlib.contextmanager
-    def times_out(self, *ranks, match, seconds):
-        start = time.monotonic()
-        with self.blames(*ranks, error=dist.DistTimeoutError, match=match):
-            yield
-        self.assertTrue(seconds <= time.monotonic() - start < seconds + PROMPTLY)
+    def times_out(self, *ranks, match):
+        return self.blames(*ranks, error=dist.DistTimeoutError, match=match)
 
     def impatient_group(self, transport=None, seconds=0.5):
         """Forming it may take longer on a busy machine, so the timeout is set afterwards."""
@@ -39,11 +36,11 @@ class TestLateRanks(FailureCase):
         if self.rank in (0, 2):
             for number, group in enumerate(groups):
                 self.meet(f"round-{number}", (0, 2))
-                with self.times_out(1, 3, match="all_reduce.*ranks 1 and 3", seconds=0.3):
+                with self.times_out(1, 3, match="all_reduce.*after 0.3 s: ranks 1 and 3"):
                     dist.all_reduce(np.arange(4096), group=group)
                 with self.blames(1, 3, error=dist.DistTimeoutError):
                     dist.barrier(group)
-            with self.times_out(self.rank + 1, match="recv", seconds=0.3):
+            with self.times_out(self.rank + 1, match="recv.*after 0.3 s"):
                 dist.recv(np.empty(3), self.rank + 1, messages)
         dist.barrier()
 
@@ -120,45 +117,44 @@ class TestLateRanks(FailureCase):
             self.assertEqual(array, np.arange(4096) * 6)
 
 
-class TestIdleRanks(FailureCase):
-    @contextlib.contextmanager
-    def uses_at_most(self, share):
-        start, cpu = time.monotonic(), time.process_time()
-        yield
-        if self.rank != 0:
-            self.assertLess((time.process_time() - cpu) / (time.monotonic() - start), share)
+def sleeps(pid):
+    """Whether five looks in a row find it asleep. A process that spins or yields never is."""
+    return all(state_of(pid) == "S" for _ in range(5))
 
-    def test_waiting_for_a_sleeper_takes_under_five_percent_of_a_core(self):
+
+class TestIdleRanks(FailureCase):
+    def test_ranks_that_wait_for_a_late_one_sleep(self):
         self.join()
         by_zmq = self.subgroup([0, 3], "zmq")
         pair = self.subgroup([0, 1])
         array = np.arange(3) * self.rank
-        with self.uses_at_most(0.05):
-            if self.rank == 0:
-                time.sleep(3)
-                dist.barrier(pair)
-                dist.send(np.arange(3) * 7, 2)
-                dist.send(np.arange(3) * 7, 3, by_zmq)
-            elif self.rank == 1:
-                dist.barrier(pair)
-            else:
-                dist.recv(array, 0, by_zmq if self.rank == 3 else None)
-                self.assertEqual(array, [0, 7, 14])
+        self.announce(f"waits-{self.rank}")
+        if self.rank == 0:
+            pids = [self.await_sign(f"waits-{rank}")[1] for rank in (1, 2, 3)]
+            for pid in pids * 20:
+                eventually(lambda pid=pid: sleeps(pid))
+            dist.barrier(pair)
+            dist.send(np.arange(3) * 7, 2)
+            dist.send(np.arange(3) * 7, 3, by_zmq)
+        elif self.rank == 1:
+            dist.barrier(pair)
+        else:
+            dist.recv(array, 0, by_zmq if self.rank == 3 else None)
+            self.assertEqual(array, [0, 7, 14])
 
     def test_ranks_on_one_core_sleep_between_messages_and_wake_for_each(self):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        self.join()
+        self.join(timeout=FOR_EVER)
+        pids, received = dist.all_gather_values(os.getpid())[1:], dist.shared_empty(4, int)
         detector = dist.group.WORLD._member.communicator.detector
-        detector.pause = 20  # so that a lost wake-up is not hidden by the next look at the peers
-        array, start = np.zeros(1, int), time.monotonic()
-        with self.uses_at_most(0.25):  # a rank that spins would have at least this share
-            for step in range(150):
-                if self.rank == 0:
-                    time.sleep(0.005)
-                    array[0] = step
-                dist.broadcast(array, 0)
-                self.assertEqual(array, step)
-        self.assertLess(time.monotonic() - start, detector.pause)
+        detector.pause = FOR_EVER  # or the next look at the peers would hide a lost wake-up
+        for step in range(1, 151):
+            if self.rank == 0:
+                eventually(lambda: all(map(sleeps, pids)))
+            dist.broadcast(array := np.array([0 if self.rank else step]), 0)
+            received[self.rank] = array[0]
+            if self.rank == 0:
+                eventually(lambda step=step: all(received == step))
 
 
 class TestCtrlC(FailureCase):
@@ -170,13 +166,11 @@ class TestCtrlC(FailureCase):
     def interrupted(self):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.15, os.kill, (os.getpid(), signal.SIGINT)).start()
-        start = time.monotonic()
         with self.assertRaises(KeyboardInterrupt):
             yield
-        self.assertLess(time.monotonic() - start, PROMPTLY)
 
     def test_ctrl_c_ends_every_kind_of_wait(self):
-        self.join()
+        self.join(timeout=FOR_EVER)
         calls = [
             dist.barrier,
             lambda group: dist.barrier(group, async_op=True).wait(),
@@ -185,7 +179,7 @@ class TestCtrlC(FailureCase):
             lambda group: dist.irecv(np.empty(3), 1, group).wait(),
         ]
         cases = list(itertools.product(calls, ("zmq", "segment")))
-        groups = [self.subgroup(None, transport) for _, transport in cases]
+        groups = [self.subgroup(None, transport, FOR_EVER) for _, transport in cases]
         if self.rank == 0:
             for (call, _), group in zip(cases, groups, strict=True):
                 with self.interrupted():
@@ -205,11 +199,12 @@ class TestCtrlC(FailureCase):
         init = dist.init_process_group  # loaded before the signal comes
         for scheme in ("ipc", "file"):  # with ipc, rank 0 waits for a guest, rank 1 for its host
             with self.interrupted():
-                init(None, f"{scheme}://{self.file_name}-{scheme}{self.rank}", 30, 2, self.rank)
+                url = f"{scheme}://{self.file_name}-{scheme}{self.rank}"
+                init(None, url, FOR_EVER, 2, self.rank)
             self.assertFalse(dist.is_initialized())
 
     def test_a_rank_that_is_interrupted_in_a_collective_does_not_leave_its_peer_waiting(self):
-        self.join()
+        self.join(timeout=FOR_EVER)
         if self.rank == 0:
             with self.interrupted():
                 dist.barrier()

@@ -28,7 +28,8 @@ def transport_of(operation, size, **details):
 def test_by_default_small_payloads_take_the_mailbox_and_large_ones_the_segment():
     def rank():
         assert dist.transport_stats() == {
-            name: {"calls": 0, "bytes": 0} for name in ("zmq", "mailbox", "segment")
+            name: {"calls": 0, "bytes": 0}
+            for name in ("zmq", "mailbox", "segment", "direct", "cma")
         }
         mailbox = dist.group.WORLD._member.communicator.sizes.mailbox
         for operation in OPERATIONS:

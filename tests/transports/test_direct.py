@@ -10,6 +10,7 @@ import random
 import signal
 import struct
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from tests.collectives.array_cases import OPERATIONS, Case
 from tests.collectives.scenarios import assert_same, interrupt, noise
 from tests.collectives.test_conformance import random_case
 from tests.jobs import needs, on_each_rank, on_new_ranks, on_ranks
-from zmqdist.api.shared_arrays import _arena
+from zmqdist.api.shared_arrays import own_arena
 
 MIB = 2**20
 SECCOMP_ACTIONS = {"kill": 0x80000000, "trap": 0x30000, "refuse": 0x50001, "allow": 0x7FFF0000}
@@ -48,6 +49,7 @@ def test_collectives_on_shared_arrays_are_not_staged_and_equal_numpy(size, rows)
     on_ranks(size, check_every_operation, rows)
 
 
+@needs("ml_dtypes")
 @on_each_rank(3, ["segment"])
 def test_any_mixture_of_shared_and_ordinary_arrays_is_right(rank, size):
     choose = random.Random(0)
@@ -126,6 +128,22 @@ def test_an_exchange_of_ordinary_arrays_is_read_through_the_kernel_where_that_is
     assert calls("cma") == (2 if allowed and rank == 0 else 0)
 
 
+@on_each_rank(2)
+def test_the_kernel_reads_whole_arrays_wherever_they_lie_in_their_pages(rank, size):
+    def placed(offset):
+        memory = np.zeros(MIB + 3 * 4096, np.uint8)
+        return memory[-memory.ctypes.data % 4096 :], slice(offset, offset + MIB + extra)
+
+    for distance, extra in itertools.product((0, 1, 16, 31, 32, 4095), (0, 511, 512, 513)):
+        (source, sent), (target, received) = placed(8), placed(8 + distance)
+        source[sent] = noise(MIB + extra, rank)
+        expected = np.zeros_like(target)
+        expected[received] = noise(MIB + extra, 1 - rank)
+        receive = dist.irecv(target[received], 1 - rank)
+        dist.wait_all([dist.isend(source[sent], 1 - rank), receive])
+        assert_same(target, expected)
+
+
 @pytest.mark.parametrize(
     ("size", "by_kernel"), [(2, ["scatter"]), (3, ["scatter", "all_to_all", "all_to_all_single"])]
 )
@@ -185,7 +203,7 @@ def filter_kernel_reads(action):
     assert prctl(set_seccomp, 2, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
 
 
-@pytest.mark.parametrize("filtered", [(0, 1), (1,)])
+@pytest.mark.parametrize("filtered", [pytest.param((0, 1), marks=pytest.mark.slow), (1,)])
 @pytest.mark.parametrize("action", SECCOMP_ACTIONS)
 def test_a_seccomp_filter_is_obeyed_and_kills_no_rank(action, filtered):
     def rank(number):
@@ -256,7 +274,7 @@ def test_an_interrupted_call_leaves_its_shared_array_alone(rank, size):
 
 
 def reserved_bytes():
-    return os.fstat(_arena(os.getpid())._segment.fileno()).st_blocks * 512
+    return os.fstat(own_arena()._segment.fileno()).st_blocks * 512
 
 
 def test_memory_lasts_as_long_as_some_view_and_arrays_never_overlap():
@@ -302,3 +320,11 @@ def test_a_torch_dtype_gives_a_tensor(rank, size):
     dist.all_reduce(tensor, async_op=True).wait()
     assert tensor.equal(torch.full((3, 40_000), 3.0, dtype=torch.bfloat16)) and calls("direct") == 1
     assert dist.empty(0, torch.int8).shape == (0,) and dist.empty((), torch.bool).shape == ()
+
+
+@on_each_rank(1)
+def test_memory_that_could_not_be_reserved_is_not_recycled(*_):
+    with mock.patch("shm.Segment.reserve", side_effect=OSError), pytest.raises(OSError):
+        own_arena().allocate(MIB, is_recycled=True)
+    gc.collect()
+    assert own_arena().recycled(MIB) is None

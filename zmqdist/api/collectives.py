@@ -1,4 +1,4 @@
-"""The collectives on arrays, with torch's names and argument order.
+"""The collectives that move arrays, with torch's names and argument order.
 
 Each function hands its arguments to the group's engine, which checks them. Every rank of the group
 must make the same calls in the same order. The examples in the docstrings are for two ranks.
@@ -7,14 +7,31 @@ must make the same calls in the same order. The examples in the docstrings are f
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
-from zmqdist.api.groups import Group, default, engine_of
+from zmqdist.api.entries import passes_on
+from zmqdist.api.groups import Group, engine_of
+from zmqdist.base.arrays import Rows
 from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.process_group.work import Work
-from zmqdist.transports.reduce_op import ReduceOp
 
 
+@overload
+def barrier(
+    group: Group = ...,
+    *,
+    async_op: Literal[True],
+    device_ids: object = ...,
+    timeout: Timeout | None = ...,
+) -> Work: ...
+@overload
+def barrier(
+    group: Group = ...,
+    async_op: bool = ...,
+    device_ids: object = ...,
+    timeout: Timeout | None = ...,
+) -> Work | None: ...
+@passes_on("async_op")
 def barrier(
     group: Group = None,
     async_op: bool = False,
@@ -40,8 +57,7 @@ def barrier(
     Example:
         >>> dist.barrier()
     """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.barrier(async_op, None if timeout is None else to_seconds(timeout))
+    return engine_of(group).barrier(async_op, None if timeout is None else to_seconds(timeout))
 
 
 def monitored_barrier(
@@ -63,6 +79,24 @@ def monitored_barrier(
     barrier(group, timeout=timeout)
 
 
+@overload
+def broadcast(
+    tensor: Any,
+    src: int | None = ...,
+    group: Group = ...,
+    *,
+    async_op: Literal[True],
+    group_src: int | None = ...,
+) -> Work: ...
+@overload
+def broadcast(
+    tensor: Any,
+    src: int | None = ...,
+    group: Group = ...,
+    async_op: bool = ...,
+    group_src: int | None = ...,
+) -> Work | None: ...
+@passes_on("tensor", "src", "group_src", "async_op", writes="tensor")
 def broadcast(
     tensor: Any,
     src: int | None = None,
@@ -94,77 +128,20 @@ def broadcast(
         >>> weights
         array([0., 1., 2.])
     """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.broadcast(tensor, src, group_src, async_op)
+    return engine_of(group).broadcast(tensor, src, group_src, async_op)
 
 
-def all_reduce(
-    tensor: Any, op: ReduceOp = ReduceOp.SUM, group: Group = None, async_op: bool = False
-) -> Work | None:
-    """Combine `tensor` across all ranks, in place. Every rank ends with the same bits.
-
-    Args:
-        tensor: A writable array or CPU tensor, of the same dtype and shape on every rank.
-        op: How to combine the elements: a `ReduceOp`, or its name.
-        group: The group to use; the default group if None.
-        async_op: Return a `Work` at once, instead of waiting until the call has completed.
-
-    Returns:
-        A `Work` if `async_op` is true, and otherwise None.
-
-    Raises:
-        MismatchError: The ranks' calls do not fit together. No array has changed.
-        PeerFailedError: A rank of the group has died or left.
-        DistTimeoutError: A rank did not make the call in time.
-
-    Example:
-        >>> total = np.ones(3)
-        >>> dist.all_reduce(total)  # on two ranks
-        >>> total
-        array([2., 2., 2.])
-    """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.all_reduce(tensor, op, async_op)
-
-
-def reduce(
-    tensor: Any,
-    dst: int | None = None,
-    op: ReduceOp = ReduceOp.SUM,
-    group: Group = None,
-    async_op: bool = False,
-    group_dst: int | None = None,
-) -> Work | None:
-    """Combine `tensor` across all ranks into the array of rank `dst`. The others are unchanged.
-
-    Args:
-        tensor: An array or CPU tensor, of the same dtype and shape on every rank.
-        dst: The global rank that gets the result.
-        op: How to combine the elements: a `ReduceOp`, or its name.
-        group: The group to use; the default group if None.
-        async_op: Return a `Work` at once, instead of waiting until the call has completed.
-        group_dst: The same rank counted within the group. Give it in place of `dst`.
-
-    Returns:
-        A `Work` if `async_op` is true, and otherwise None.
-
-    Raises:
-        MismatchError: The ranks' calls do not fit together. No array has changed.
-        PeerFailedError: A rank of the group has died or left.
-        DistTimeoutError: A rank did not make the call in time.
-
-    Example:
-        >>> highest = np.array([dist.get_rank()])
-        >>> dist.reduce(highest, dst=0, op=dist.ReduceOp.MAX)
-        >>> if dist.get_rank() == 0:
-        ...     assert highest[0] == dist.get_world_size() - 1
-    """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.reduce(tensor, op, dst, group_dst, async_op)
-
-
+@overload
 def all_gather(
-    tensor_list: Sequence[Any], tensor: Any, group: Group = None, async_op: bool = False
+    tensor_list: Rows, tensor: Any, group: Group = ..., *, async_op: Literal[True]
+) -> Work: ...
+@overload
+def all_gather(
+    tensor_list: Rows, tensor: Any, group: Group = ..., async_op: bool = ...
+) -> Work | None: ...
+@passes_on("tensor_list", "tensor", "async_op", writes="tensor_list")
+def all_gather(
+    tensor_list: Rows, tensor: Any, group: Group = None, async_op: bool = False
 ) -> Work | None:
     """Give every rank a copy of every rank's array. The sizes may differ between ranks.
 
@@ -188,10 +165,18 @@ def all_gather(
         >>> pieces
         [array([0., 0.]), array([1., 1.])]
     """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.all_gather(tensor_list, tensor, async_op)
+    return engine_of(group).all_gather(tensor_list, tensor, async_op)
 
 
+@overload
+def all_gather_single(
+    output_tensor: Any, input_tensor: Any, group: Group = ..., *, async_op: Literal[True]
+) -> Work: ...
+@overload
+def all_gather_single(
+    output_tensor: Any, input_tensor: Any, group: Group = ..., async_op: bool = ...
+) -> Work | None: ...
+@passes_on("output_tensor", "input_tensor", "async_op", writes="output_tensor")
 def all_gather_single(
     output_tensor: Any, input_tensor: Any, group: Group = None, async_op: bool = False
 ) -> Work | None:
@@ -219,13 +204,32 @@ def all_gather_single(
         >>> everything
         array([0., 0., 1., 1.])
     """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.all_gather_single(output_tensor, input_tensor, async_op)
+    return engine_of(group).all_gather_single(output_tensor, input_tensor, async_op)
 
 
+@overload
 def gather(
     tensor: Any,
-    gather_list: Sequence[Any] | None = None,
+    gather_list: Rows | None = ...,
+    dst: int | None = ...,
+    group: Group = ...,
+    *,
+    async_op: Literal[True],
+    group_dst: int | None = ...,
+) -> Work: ...
+@overload
+def gather(
+    tensor: Any,
+    gather_list: Rows | None = ...,
+    dst: int | None = ...,
+    group: Group = ...,
+    async_op: bool = ...,
+    group_dst: int | None = ...,
+) -> Work | None: ...
+@passes_on("gather_list", "tensor", "dst", "group_dst", "async_op", writes="gather_list")
+def gather(
+    tensor: Any,
+    gather_list: Rows | None = None,
     dst: int | None = None,
     group: Group = None,
     async_op: bool = False,
@@ -255,14 +259,32 @@ def gather(
         >>> if dist.get_rank() == 0:
         ...     assert pieces == [[0], [10]]
     """
-    dst = 0 if dst is None and group_dst is None else dst
-    engine = default.engine if group is None else engine_of(group)
-    return engine.gather(gather_list, tensor, dst, group_dst, async_op)
+    return engine_of(group).gather(gather_list, tensor, dst, group_dst, async_op)
 
 
+@overload
 def scatter(
     tensor: Any,
-    scatter_list: Sequence[Any] | None = None,
+    scatter_list: Rows | None = ...,
+    src: int | None = ...,
+    group: Group = ...,
+    *,
+    async_op: Literal[True],
+    group_src: int | None = ...,
+) -> Work: ...
+@overload
+def scatter(
+    tensor: Any,
+    scatter_list: Rows | None = ...,
+    src: int | None = ...,
+    group: Group = ...,
+    async_op: bool = ...,
+    group_src: int | None = ...,
+) -> Work | None: ...
+@passes_on("tensor", "scatter_list", "src", "group_src", "async_op", writes="tensor")
+def scatter(
+    tensor: Any,
+    scatter_list: Rows | None = None,
     src: int | None = None,
     group: Group = None,
     async_op: bool = False,
@@ -292,77 +314,25 @@ def scatter(
         >>> dist.scatter(mine, pieces, src=0)  # on two ranks
         >>> assert (mine == dist.get_rank()).all()
     """
-    src = 0 if src is None and group_src is None else src
-    engine = default.engine if group is None else engine_of(group)
-    return engine.scatter(tensor, scatter_list, src, group_src, async_op)
+    return engine_of(group).scatter(tensor, scatter_list, src, group_src, async_op)
 
 
-def reduce_scatter(
-    output: Any,
-    input_list: Sequence[Any],
-    op: ReduceOp = ReduceOp.SUM,
-    group: Group = None,
-    async_op: bool = False,
-) -> Work | None:
-    """Combine entry i of every rank's list, and give the result to group rank i.
-
-    Args:
-        output: A writable array or CPU tensor, which receives this rank's result.
-        input_list: One array for each rank. The entries may differ in size from each other.
-        op: How to combine the elements: a `ReduceOp`, or its name.
-        group: The group to use; the default group if None.
-        async_op: Return a `Work` at once, instead of waiting until the call has completed.
-
-    Returns:
-        A `Work` if `async_op` is true, and otherwise None.
-
-    Raises:
-        MismatchError: The ranks' calls do not fit together. No array has changed.
-        PeerFailedError: A rank of the group has died or left.
-        DistTimeoutError: A rank did not make the call in time.
-
-    Example:
-        >>> mine = np.empty(1)
-        >>> dist.reduce_scatter(mine, [np.array([1.0]), np.array([10.0])])  # on two ranks
-        >>> assert mine[0] == [2, 20][dist.get_rank()]
-    """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.reduce_scatter(output, input_list, op, async_op)
-
-
-def reduce_scatter_single(
-    output: Any,
-    input: Any,
-    op: ReduceOp = ReduceOp.SUM,
-    group: Group = None,
-    async_op: bool = False,
-) -> Work | None:
-    """Combine the ranks' inputs, and give the i-th equal part of the result to group rank i.
-
-    `reduce_scatter_tensor` is another name for this function.
-
-    Args:
-        output: A writable array or CPU tensor, which receives this rank's part.
-        input: An array with as many elements as all the outputs together.
-        op: How to combine the elements: a `ReduceOp`, or its name.
-        group: The group to use; the default group if None.
-        async_op: Return a `Work` at once, instead of waiting until the call has completed.
-
-    Returns:
-        A `Work` if `async_op` is true, and otherwise None.
-
-    Raises:
-        MismatchError: The ranks' calls do not fit together. No array has changed.
-        PeerFailedError: A rank of the group has died or left.
-        DistTimeoutError: A rank did not make the call in time.
-    """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.reduce_scatter_single(output, input, op, async_op)
-
-
+@overload
 def all_to_all(
-    output_tensor_list: Sequence[Any],
-    input_tensor_list: Sequence[Any],
+    output_tensor_list: Rows,
+    input_tensor_list: Rows,
+    group: Group = ...,
+    *,
+    async_op: Literal[True],
+) -> Work: ...
+@overload
+def all_to_all(
+    output_tensor_list: Rows, input_tensor_list: Rows, group: Group = ..., async_op: bool = ...
+) -> Work | None: ...
+@passes_on("output_tensor_list", "input_tensor_list", "async_op", writes="output_tensor_list")
+def all_to_all(
+    output_tensor_list: Rows,
+    input_tensor_list: Rows,
     group: Group = None,
     async_op: bool = False,
 ) -> Work | None:
@@ -383,10 +353,31 @@ def all_to_all(
         PeerFailedError: A rank of the group has died or left.
         DistTimeoutError: A rank did not make the call in time.
     """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.all_to_all(output_tensor_list, input_tensor_list, async_op)
+    return engine_of(group).all_to_all(output_tensor_list, input_tensor_list, async_op)
 
 
+@overload
+def all_to_all_single(
+    output: Any,
+    input: Any,
+    output_split_sizes: Sequence[int] | None = ...,
+    input_split_sizes: Sequence[int] | None = ...,
+    group: Group = ...,
+    *,
+    async_op: Literal[True],
+) -> Work: ...
+@overload
+def all_to_all_single(
+    output: Any,
+    input: Any,
+    output_split_sizes: Sequence[int] | None = ...,
+    input_split_sizes: Sequence[int] | None = ...,
+    group: Group = ...,
+    async_op: bool = ...,
+) -> Work | None: ...
+@passes_on(
+    "output", "input", "output_split_sizes", "input_split_sizes", "async_op", writes="output"
+)
 def all_to_all_single(
     output: Any,
     input: Any,
@@ -418,9 +409,9 @@ def all_to_all_single(
         >>> dist.all_to_all_single(received, np.array([10 * rank, 10 * rank + 1]))  # on two ranks
         >>> assert received.tolist() == [rank, 10 + rank]
     """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.all_to_all_single(output, input, output_split_sizes, input_split_sizes, async_op)
+    return engine_of(group).all_to_all_single(
+        output, input, output_split_sizes, input_split_sizes, async_op
+    )
 
 
 all_gather_into_tensor = all_gather_single
-reduce_scatter_tensor = reduce_scatter_single

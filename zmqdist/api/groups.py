@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, Protocol, cast
 
-from shm._core import Engine
+from shm.core import Engine
 from zmqdist.api.backends import check_backend
 from zmqdist.base.units import Timeout
 from zmqdist.process_group.group import ProcessGroup, member_of, public_group
-from zmqdist.process_group.member import Member
+from zmqdist.process_group.member import MEMBERS, Member
 from zmqdist.process_group.options import Options, resolve_options
 from zmqdist.process_group.work import Work
 from zmqdist.rendezvous.init_method import resolve_init_method
@@ -21,34 +21,58 @@ from zmqdist.transports.tuning import TRANSPORTS
 class _NoEngine:
     """Stands in for the engine where there is no group, so that a call need not test for that."""
 
-    def __init__(self, group: int | None) -> None:
+    def __init__(self, group: Group) -> None:
         self._group = group
 
     def __getattr__(self, operation: str) -> Callable[..., int | None]:
         if operation.startswith("_"):
             raise AttributeError(operation)
         find_for(operation, self._group, stacklevel=4)
-        return lambda *arguments: -1 if operation == "recv" else None
+        return lambda *arguments: -1 if operation in ("recv", "sendrecv") else None
 
 
 class _World:
     """The default group, and what has been made from it."""
 
-    __slots__ = ("engine", "group", "groups_made", "member", "owns_store", "subgroups")
+    __slots__ = (
+        "engine",
+        "group",
+        "groups_made",
+        "member",
+        "owns_store",
+        "subgroups",
+        "torchs",
+        "usable",
+    )
 
     def __init__(self) -> None:
+        self.torchs: Member | None = None
         self.set(None, owns_store=False)
 
     def set(self, member: Member | None, owns_store: bool) -> None:
         self.member, self.owns_store = member, owns_store
         self.group = public_group(member) if member else None
-        self.engine = member.engine if member else cast("Engine[Work]", _NoEngine(None))
         self.subgroups: list[Member] = []
         self.groups_made = 0
+        self.set_torchs(self.torchs)
+
+    def set_torchs(self, member: Member | None) -> None:
+        """torch's default group serves our calls while its backend is ours and we have none."""
+        self.torchs, self.usable = member, self.member or member
+        self.engine = self.usable.engine if self.usable else cast("Engine[Work]", _NoEngine(None))
 
 
 default = _World()
-Group = ProcessGroup | int | None
+
+
+class TorchGroup(Protocol):
+    """A group of `torch.distributed`, whose backend must be ours."""
+
+    @property
+    def group_name(self) -> str: ...
+
+
+Group = ProcessGroup | TorchGroup | int | None
 """A group, None for the default one, or `GroupMember.NON_GROUP_MEMBER`."""
 
 
@@ -74,27 +98,33 @@ class GroupMember(metaclass=_WithWorld):
     NON_GROUP_MEMBER = -100
 
 
-def engine_of(group: ProcessGroup | int) -> Engine[Work]:
-    if isinstance(group, ProcessGroup):
-        return member_of(group).engine
-    return cast("Engine[Work]", _NoEngine(group))
+def engine_of(group: Group) -> Engine[Work]:
+    if group is None:
+        return default.engine
+    member = None if isinstance(group, int) else find(group)
+    return member.engine if member else cast("Engine[Work]", _NoEngine(group))
 
 
 def find(group: Group) -> Member | None:
     """The group that a `group` argument names, or None if this rank is not a member."""
     if group is None:
-        return default.member or _not_initialized()
+        return default.usable or _not_initialized()
     if isinstance(group, ProcessGroup):
         return member_of(group)
     if isinstance(group, int) and group == GroupMember.NON_GROUP_MEMBER:
         return None
-    raise TypeError(f"group must be a zmqdist ProcessGroup, not {type(group).__name__}")
+    if member := MEMBERS.get(f"torch {getattr(group, 'group_name', None)}"):
+        return member
+    raise TypeError(
+        "group must be a zmqdist ProcessGroup, or one of torch's whose backend is zmqdist, "
+        f"not {type(group).__name__}"
+    )
 
 
 def find_for(operation: str, group: Group, stacklevel: int = 3) -> Member | None:
     """As `find`, but warn as torch does if the call will do nothing on this rank."""
-    if group is None and default.member:
-        return default.member
+    if group is None and default.usable:
+        return default.usable
     is_number = type(group) is int and group != GroupMember.NON_GROUP_MEMBER
     if is_number and operation.removeprefix("i").removesuffix("_value") in ("send", "recv"):
         raise TypeError(f"{operation}: group must be a ProcessGroup; did you mean tag={group}?")
@@ -202,6 +232,8 @@ def destroy_process_group(group: Group = None) -> None:
     found = find(group)
     if found is None:
         return
+    if found.key.startswith("torch "):
+        raise ValueError("that group is torch's; call torch.distributed.destroy_process_group")
     if found is not default.member:
         default.subgroups = [other for other in default.subgroups if other is not found]
         found.destroy()
@@ -334,7 +366,7 @@ def transport_stats(group: Group = None) -> dict[str, dict[str, int]]:
     """Count this rank's collectives so far, and their payloads, for each transport.
 
     A call counts the bytes that this rank put in or, if it put in none, those that it got.
-    "direct" and "cma" count this rank's sends too, and are listed only once they have been used.
+    "direct" and "cma" count this rank's sends too.
 
     Args:
         group: The group to use; the default group if None.
@@ -353,18 +385,4 @@ def transport_stats(group: Group = None) -> dict[str, dict[str, int]]:
         {'calls': 1, 'bytes': 32}
     """
     carried = zip(TRANSPORTS, require_member(group).communicator.carried(), strict=True)
-    return _Stats(
-        (transport, {"calls": calls, "bytes": size})
-        for transport, (calls, size) in carried
-        if calls or transport not in _LISTED_ONCE_USED
-    )
-
-
-_LISTED_ONCE_USED = ("direct", "cma")  # so that programs which compare the whole dict keep working
-
-
-class _Stats(dict[str, dict[str, int]]):
-    def __missing__(self, transport: str) -> dict[str, int]:
-        if transport not in _LISTED_ONCE_USED:
-            raise KeyError(transport)
-        return {"calls": 0, "bytes": 0}
+    return {transport: {"calls": calls, "bytes": size} for transport, (calls, size) in carried}

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+from shm.core import PROC_NULL
 from zmqdist.api.groups import Group, find_for
-from zmqdist.api.values import find_root
 from zmqdist.errors import DistBackendError, MismatchError
-from zmqdist.process_group import checks, object_messages
-from zmqdist.process_group.object_exchange import all_gather, broadcast, gather, scatter
-from zmqdist.serialization.pickling import pack
+from zmqdist.process_group import object_messages
+from zmqdist.process_group.object_exchange import all_gather, exchange, route_from, route_to
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Group = None) -> None:
@@ -59,14 +59,18 @@ def broadcast_object_list(
     """
     if not (member := find_for("broadcast_object_list", group)):
         return
-    _check_list(object_list, "object_list", 0)
-    root, mine = find_root(member, "src", src, group_src)
-    operation = (
-        f"broadcast_object_list({len(object_list)} objects, src={member.global_ranks[root]})"
-    )
-    received = broadcast(member, operation, list(object_list), root, keep_own=False)
-    if not mine:
-        object_list[:] = received
+    values = object_list
+    if type(values) is not list:
+        _check_list(values, "object_list", 0)
+        values = [*values]
+    route = route_from(member, (_broadcast_of(len(values)), src, group_src), False, False)
+    if received := exchange(member, route, values):
+        object_list[:] = received[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _broadcast_of(length: int) -> str:
+    return f"broadcast_object_list({length} objects, src={{}})"
 
 
 def gather_object(
@@ -93,11 +97,11 @@ def gather_object(
     """
     if not (member := find_for("gather_object", group)):
         return
-    root, mine = find_root(member, "dst", dst, group_dst)
-    if mine:
+    route = route_to(member, ("gather_object(dst={})", dst, group_dst))
+    if route.receives:
         _check_list(object_gather_list, "object_gather_list", member.size)
-    received = gather(member, "gather_object", obj, root)
-    if mine and object_gather_list:
+    received = exchange(member, route, obj)
+    if received and object_gather_list:
         object_gather_list[: member.size] = received
 
 
@@ -125,13 +129,13 @@ def scatter_object_list(
     if not (member := find_for("scatter_object_list", group)):
         return
     _check_list(scatter_object_output_list, "scatter_object_output_list", 1)
-    root, mine = find_root(member, "src", src, group_src)
-    outgoing = (scatter_object_input_list or []) if mine else []
-    if mine and len(outgoing) != member.size:
+    route = route_from(member, ("scatter_object_list(src={})", src, group_src), True)
+    outgoing = [*(scatter_object_input_list or ())] if route.sender == member.rank else None
+    if outgoing is not None and len(outgoing) != member.size:
         raise ValueError(
             f"scatter_object_input_list has {len(outgoing)} entries for {member.size} ranks"
         )
-    scatter_object_output_list[0] = scatter(member, "scatter_object_list", outgoing, root)
+    scatter_object_output_list[0] = exchange(member, route, outgoing)[0]
 
 
 def send_object_list(
@@ -160,18 +164,17 @@ def send_object_list(
     if not (member := find_for("send_object_list", group)):
         return
     _check_list(object_list, "object_list", 0)
-    peer = checks.group_rank(member.global_ranks, "dst", dst, group_dst)
     error = None
     try:
-        packed = pack(list(object_list), member.job.same_program)
+        data = object_messages.encode(member.job.receiver, [*object_list])
     except Exception as cause:
         me = member.global_ranks[member.rank]
         error = DistBackendError(
             f"send_object_list: rank {me} could not pickle its objects ({cause!r})"
         )
-        packed = pack(error, same_program=False)
+        data = object_messages.encode(member.job.receiver, error)
         error.__cause__ = cause
-    object_messages.send(member, packed, peer, object_messages.LIST_TAG)
+    member.engine.send_object(data, dst, group_dst, ...)
     if error:
         raise error
 
@@ -205,11 +208,15 @@ def recv_object_list(
     if not (member := find_for("recv_object_list", group)):
         return -1
     _check_list(object_list, "object_list", 0)
-    peer = None
-    if src is not None or group_src is not None:
-        peer = checks.group_rank(member.global_ranks, "src", src, group_src)
-    peer, received = object_messages.receive(member, peer, object_messages.LIST_TAG)
-    sender = member.global_ranks[peer]
+    taken: list[Any] = []
+    try:
+        sender, received = member.engine.recv_object(src, group_src, ..., taken)
+        received = object_messages.decode(received, taken)
+    except BaseException:
+        object_messages.put_back(member.engine, taken)
+        raise
+    if sender == PROC_NULL:
+        return sender
     if isinstance(received, Exception):
         raise received
     if len(received) != len(object_list):

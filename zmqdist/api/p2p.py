@@ -6,14 +6,22 @@ Messages with one source and tag arrive in order; different tags may be received
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NoReturn, overload
 
-from zmqdist.api.groups import Group, default, engine_of, find_for
+import numpy as np
+
+from shm import core, dtypes
+from zmqdist.api.entries import passes_on
+from zmqdist.api.groups import Group, engine_of, find_for
+from zmqdist.base.arrays import usable_dtype
 from zmqdist.base.units import Timeout, to_duration
-from zmqdist.process_group import checks
 from zmqdist.process_group.work import Work
 
+PROC_NULL = core.PROC_NULL
+"""A peer that does not exist, as at a stencil's edge. A message call with it returns at once."""
 
+
+@passes_on("tensor", "dst", "group_dst", "tag")
 def send(
     tensor: Any,
     dst: int | None = None,
@@ -46,10 +54,10 @@ def send(
         >>> array
         array([0, 0])
     """
-    engine = default.engine if group is None else engine_of(group)
-    engine.send(tensor, dst, group_dst, tag)
+    engine_of(group).send(tensor, dst, group_dst, tag)
 
 
+@passes_on("tensor", "src", "group_src", "tag", writes="tensor")
 def recv(
     tensor: Any,
     src: int | None = None,
@@ -82,17 +90,52 @@ def recv(
         >>> dist.recv(inbox, tag=7) == other
         True
     """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.recv(tensor, src, group_src, tag)
+    return engine_of(group).recv(tensor, src, group_src, tag)
 
 
+@passes_on("send_tensor", "dst", "recv_tensor", "src", "tag", writes="recv_tensor")
+def sendrecv(
+    send_tensor: Any,
+    dst: int,
+    recv_tensor: Any,
+    src: int | None = None,
+    group: Group = None,
+    tag: int = 0,
+) -> int:
+    """Send one array and receive another, as neighbours in a stencil or a ring do.
+
+    Args:
+        send_tensor: The array or CPU tensor to send.
+        dst: The receiver's global rank, or `PROC_NULL` to send nothing.
+        recv_tensor: A writable array or CPU tensor to fill. It may be `send_tensor` itself.
+        src: The sender's global rank, or `PROC_NULL` to receive nothing; any rank if None.
+        group: The group to use; the default group if None.
+        tag: A number from 0 up, for both messages.
+
+    Returns:
+        The sender's global rank, or -1 if this rank is not in the group.
+
+    Raises:
+        MismatchError: The message has another size or dtype. It has been discarded.
+        PeerFailedError: One of the other two ranks has died or left.
+        DistTimeoutError: The group's timeout passed.
+
+    Example:
+        >>> other, edge = 1 - dist.get_rank(), np.array([dist.get_rank()])
+        >>> sender = dist.sendrecv(edge, other, edge, other)  # on two ranks
+        >>> assert edge[0] == sender == other
+    """
+    return engine_of(group).sendrecv(send_tensor, dst, recv_tensor, src, tag)
+
+
+@passes_on("tensor", "dst", "group_dst", "tag", writes=None)
 def isend(
     tensor: Any,
     dst: int | None = None,
     group: Group = None,
     tag: int = 0,
     group_dst: int | None = None,
-) -> Work | None:
+) -> Work:
     """Start to send an array to one rank, and return at once.
 
     Do not change the array until the work has completed.
@@ -107,17 +150,17 @@ def isend(
     Returns:
         A `Work`, whose `wait` raises what `send` would. None if this rank is not in the group.
     """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.isend(tensor, dst, group_dst, tag)
+    return engine_of(group).isend(tensor, dst, group_dst, tag)
 
 
+@passes_on("tensor", "src", "group_src", "tag", writes=None)
 def irecv(
     tensor: Any,
     src: int | None = None,
     group: Group = None,
     tag: int | None = 0,
     group_src: int | None = None,
-) -> Work | None:
+) -> Work:
     """Start to receive a message into an array, and return at once.
 
     Do not use the array until the work has completed.
@@ -138,8 +181,7 @@ def irecv(
         >>> [work.wait() for work in works]
         [True, True]
     """
-    engine = default.engine if group is None else engine_of(group)
-    return engine.irecv(tensor, src, group_src, tag)
+    return engine_of(group).irecv(tensor, src, group_src, tag)
 
 
 class P2POp:
@@ -159,7 +201,7 @@ class P2POp:
 
     def __init__(
         self,
-        op: Callable[..., Work | None],
+        op: Callable[..., Work],
         tensor: Any,
         peer: int | None = None,
         group: Group = None,
@@ -204,13 +246,56 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
     return [engine.start(work) for engine, work in checked]
 
 
-class Envelope(NamedTuple):
-    """What `probe` has found: the global rank that sent a message, and its tag."""
+class Envelope(tuple[int, int]):
+    """What `probe` has found. It unpacks as the sender's global rank and the tag.
+
+    Attributes:
+        size: The number of elements. An object from `send_value` counts as one.
+    """
 
     source: int
     tag: int
+    size: int
+    _dtype: tuple[int, int]
+
+    def __new__(cls, source: int, tag: int, length: int, code: int, item_size: int) -> Envelope:
+        self = super().__new__(cls, (source, tag))
+        self.source, self.tag, self._dtype = source, tag, (code, item_size)
+        self.size = 1 if code == dtypes.PICKLED else length // max(item_size, 1)
+        return self
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of the array, or `object` for a message from `send_value`."""
+        code, item_size = self._dtype
+        if not code or code == dtypes.PICKLED:
+            return np.dtype(object if code else np.uint8)
+        if (found := dtypes.find(code, item_size)) is None:
+            raise TypeError(
+                f"the message's items have {item_size} bytes and a dtype that this rank has not "
+                "used yet; make the array from `size` and the dtype that you expect"
+            )
+        return usable_dtype(found)
+
+    @property
+    def count(self) -> NoReturn:
+        raise AttributeError("the number of elements in the message is `size`")
+
+    def __repr__(self) -> str:
+        return f"Envelope(source={self.source}, tag={self.tag}, size={self.size})"
+
+    def __getnewargs__(self) -> Any:
+        return *self, 0, *self._dtype
 
 
+@overload
+def probe(
+    src: int | None = ..., group: Group = ..., tag: int | None = ..., *, timeout: None = ...
+) -> Envelope: ...
+@overload
+def probe(
+    src: int | None = ..., group: Group = ..., tag: int | None = ..., *, timeout: Timeout
+) -> Envelope | None: ...
 def probe(
     src: int | None = None,
     group: Group = None,
@@ -218,7 +303,7 @@ def probe(
     *,
     timeout: Timeout | None = None,
 ) -> Envelope | None:
-    """Wait until a message has come, and say who sent it and with which tag.
+    """Wait until a message has come, and say who sent it and what it holds.
 
     The message stays, for `recv` or `recv_value` to take.
 
@@ -230,7 +315,7 @@ def probe(
             None, the group's timeout applies.
 
     Returns:
-        An object with `source` and `tag`, or None if `timeout` has passed.
+        An object with `source`, `tag`, `size` and `dtype`, or None if `timeout` has passed.
 
     Raises:
         PeerFailedError: The other rank has died or left.
@@ -245,5 +330,5 @@ def probe(
     if not (member := find_for("probe", group)):
         return None
     seconds = None if timeout is None else to_duration(timeout)
-    found = member.engine.probe(*checks.pattern(member.global_ranks, src, tag), seconds)
-    return Envelope(member.global_ranks[found[0]], found[1]) if found else None
+    found = member.engine.probe(src, None, tag, seconds)
+    return Envelope(*found) if found else None

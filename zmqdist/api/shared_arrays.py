@@ -10,66 +10,125 @@ import os
 import resource
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import shm
 from shm.arena import Arena
+from shm.core import Mapping
 from shm.dtypes import BFLOAT16
-from zmqdist.api.groups import Group, find_for
-from zmqdist.base.arrays import Array, as_array, dtype_name
+from zmqdist.api.groups import Group, default, find_for
+from zmqdist.base.arrays import Array, as_array, dtype_name, is_tensor, usable_dtype
 from zmqdist.base.units import GIB, format_bytes, to_whole, variable
 from zmqdist.errors import DistBackendError, MismatchError, name_ranks
 from zmqdist.process_group import checks
 from zmqdist.process_group.member import Member
 from zmqdist.process_group.object_exchange import all_gather
 from zmqdist.process_group.single_host import SingleHostCommunicator
+from zmqdist.serialization import regions
+from zmqdist.serialization.definitions import PEER, Receiver
+from zmqdist.serialization.shared_objects import Contents, Description
 
-_Layout = tuple[tuple[int, ...], np.dtype[Any]]
 _ADDRESS_SPACE_FOR_ARENAS = 4096 * GIB  # each group maps those of all its ranks
 _arenas: dict[int, Arena] = {}
-"""By process id, since a forked child needs its own."""
-_arenas_lock = threading.RLock()
+_arena_locks: dict[int, threading.RLock] = {}
+"""Both are by process id, since a forked child needs its own."""
+
+
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, memory: Any) -> Array:
+        return np.ndarray(self.shape, usable_dtype(self.dtype), memory)
 
 
 def share(array: Any, src: int = 0, group: Group = None) -> Any:
-    """Copy an array of rank `src` into shared memory once, and let every rank read that copy.
+    """Copy an object's arrays into shared memory once, and let every process read that copy.
 
-    The memory is freed when the last view of it, in any rank, has gone.
+    Every rank of the group makes this call, and gets the object of rank `src`. In a process that
+    has no group, the result reaches a pool's workers and launched ranks without a further copy.
+
+    The memory is freed when the last view of it, in any process, has gone.
 
     Args:
-        array: On `src`, an array or CPU tensor. The other ranks pass None.
-        src: The global rank that has the array.
+        array: On `src`, anything that can be pickled: an array, a DataFrame, an Arrow table, a
+            sparse matrix, a dict of arrays. The other ranks pass None.
+        src: The global rank that has the object.
         group: The group to use; the default group if None.
 
     Returns:
-        A read-only numpy array, or None if this rank is not in the group.
+        The object with read-only arrays, or None if this rank is not in the group. A tensor by
+        itself comes back as a numpy array. Each process has its own copy of what is not an array,
+        such as Python strings.
 
     Raises:
-        DistBackendError: The array does not fit in shared memory, or the group spans hosts.
+        DistBackendError: The arrays do not fit in shared memory, or the group spans hosts.
         PeerFailedError: A rank of the group has died or left.
         DistTimeoutError: A rank did not make the call in time.
 
     Example:
-        >>> dist.share(np.arange(4) if dist.get_rank() == 0 else None)
-        array([0, 1, 2, 3])
+        >>> dist.share({"x": np.arange(4)} if dist.get_rank() == 0 else None)
+        {'x': array([0, 1, 2, 3])}
     """
+    if group is None and not default.usable:
+        checks.group_rank((0,), "src", src, None)
+        contents = _contents(array, PEER)
+        with _nameless(contents.size) as fd:
+            contents.write(fd)
+            return contents.description.rebuild(fd, regions.map_region(fd, writable=False))
     if not (member := find_for("share", group)):
         return None
     root = checks.group_rank(member.global_ranks, "src", src, None)
     operation = f"share(src={src})"
 
-    def task() -> Array:
-        def look() -> _Layout | None:
-            source = as_array(array, "share: array") if root == member.rank else None
-            return None if source is None else (source.shape, source.dtype)
+    def task() -> list[Any]:
+        packed: list[Contents] = []
 
-        layout = _together(member, operation, look)[root]
-        return _map(member, operation, layout, root, source=array, writable=False)
+        def describe() -> tuple[int, Description] | None:
+            if root != member.rank:
+                return None
+            packed.append(_contents(array, member.job.receiver))
+            return packed[0].size, packed[0].description
 
-    return _run(member, operation, task)
+        size, description = _together(member, operation, describe)[root]
+        with _segment(member, operation, size, root, lambda fd: packed[0].write(fd)) as fd:
+            return [description.rebuild(fd, Mapping(fd, size, writable=False))]
+
+    return _run(member, operation, task)[0]
+
+
+def _contents(value: Any, receiver: Receiver) -> Contents:
+    if value is None:
+        raise TypeError("share: array is None on the rank that should have it; check src")
+    if is_tensor(value):
+        array = as_array(value, "share: array")
+        value = array.view(usable_dtype(array.dtype))
+    return Contents(value, receiver)
+
+
+def shared_memory(member: Member, operation: str, contents: bytes) -> Mapping:
+    """Writable memory that starts with these bytes. The ranks' operations must be equal."""
+
+    def task() -> list[Mapping]:
+        with _segment(member, operation, len(contents), 0, lambda fd: os.write(fd, contents)) as fd:
+            return [Mapping(fd, len(contents))]
+
+    memory: Mapping = _run(member, operation, task)[0]
+    return memory
+
+
+def empty_by_reference(shape: int | Iterable[int], dtype: Any) -> Any:
+    """The `shared_empty` of a pool, and of `Ranks`."""
+    layout = _layout("shared_empty", shape, dtype)
+    with _nameless(layout.size) as fd:
+        return layout.view(regions.map_region(fd, writable=True))
 
 
 def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) -> Any:
@@ -108,7 +167,8 @@ def shared_empty(shape: int | Iterable[int], dtype: Any, group: Group = None) ->
             asked = zip(member.global_ranks, layouts, strict=True)
             sides = [f"rank {rank} asked for {dtype_name(d)}{list(s)}" for rank, (s, d) in asked]
             raise MismatchError(f"shared_empty: {'; '.join(sides)}")
-        return _map(member, "shared_empty", layout, 0, source=None, writable=True)
+        with _segment(member, "shared_empty", layout.size, 0, lambda _: None) as fd:
+            return layout.view(Mapping(fd, max(layout.size, 1)))
 
     return _run(member, "shared_empty", task)
 
@@ -138,22 +198,22 @@ def empty(shape: int | Iterable[int], dtype: Any = "float64") -> Any:
         2.0
     """
     is_torchs = type(dtype).__module__ == "torch"
-    dimensions, known = _layout("empty", shape, f"V{dtype.itemsize}" if is_torchs else dtype)
-    size = math.prod(dimensions) * known.itemsize
+    layout = _layout("empty", shape, f"V{dtype.itemsize}" if is_torchs else dtype)
     try:
-        memory = _arena(os.getpid()).allocate(size)
+        memory = own_arena().allocate(layout.size)
     except OSError as error:
-        raise _shortage(size, error.strerror) from None
+        raise _shortage(layout.size, error.strerror) from None
     if not is_torchs:
-        return _usable(np.ndarray(dimensions, known, buffer=memory))
+        return layout.view(memory)
     torch = sys.modules["torch"]
     storage = torch.from_numpy(memory).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, dimensions)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, layout.shape)
 
 
-def _arena(pid: int) -> Arena:
+def own_arena() -> Arena:
     """It is larger than all of shared memory, so that gaps between arrays rarely matter."""
-    with _arenas_lock:
+    pid = os.getpid()
+    with _arena_locks.setdefault(pid, threading.RLock()):
         if pid not in _arenas:
             ranks = to_whole(variable("LOCAL_WORLD_SIZE") or "1", "LOCAL_WORLD_SIZE")
             machine = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
@@ -170,34 +230,41 @@ def _layout(operation: str, shape: int | Iterable[int], dtype: Any) -> _Layout:
     name = str(dtype).removeprefix("torch.")
     known = BFLOAT16 if name == "bfloat16" else np.dtype(name if name != str(dtype) else dtype)
     sample = as_array(np.empty(0, known), f"{operation}: the array")
-    return dimensions + sample.shape[1:], sample.dtype  # a dtype such as "3f4" adds axes
+    return _Layout(dimensions + sample.shape[1:], sample.dtype)  # a dtype such as "3f4" adds axes
 
 
-def _run(member: Member, operation: str, task: Callable[[], Array]) -> Any:
+def _run(member: Member, operation: str, task: Callable[[], Any]) -> Any:
     """Run the task's collectives with no other collective of the group between them."""
     if not isinstance(member.communicator, SingleHostCommunicator):
         raise DistBackendError(
             f"{member.communicator.detector.title} spans hosts, so its ranks cannot share an array"
         )
 
-    def returning_errors() -> Array | Exception:
+    def returning_errors() -> Any:
         try:
             return task()
-        except (
-            DistBackendError,
-            TypeError,
-            ValueError,
-        ) as error:  # all ranks raise, so the group lives
+        except Exception as error:  # all ranks raise, or have finished, so the group lives
             return error
 
     return member.engine.run_task(operation, returning_errors, False)
 
 
-def _map(
-    member: Member, operation: str, layout: _Layout, root: int, source: Any, writable: bool
-) -> Array:
-    """The segment stays empty until its name is gone, so that no kill can strand its memory."""
-    size = math.prod(layout[0]) * layout[1].itemsize
+@contextlib.contextmanager
+def _nameless(size: int) -> Iterator[int]:
+    with shm.Segment.create() as segment:
+        segment.unlink()
+        _reserve(segment, max(size, 1))
+        yield segment.fileno()
+
+
+@contextlib.contextmanager
+def _segment(
+    member: Member, operation: str, size: int, root: int, write: Callable[[int], object]
+) -> Iterator[int]:
+    """The descriptor of a new segment, once the root has called `write` with its own.
+
+    The segment stays empty until its name is gone, so that no kill can strand its memory.
+    """
     is_root = root == member.rank
     with contextlib.ExitStack() as stack:
         segments: list[shm.Segment] = []
@@ -215,14 +282,13 @@ def _map(
             segments[0].unlink()
             if is_root:
                 _reserve(segments[0], max(size, 1))
-                if source is not None:
-                    _view(segments[0], layout, True)[...] = as_array(source, "share: array")
+                write(segments[0].fileno())
 
         stack.callback(shm.sweep)  # for a root that dies before we know the name
         name = _together(member, operation, create)[root]
         _together(member, operation, attach)
         _together(member, operation, fill)
-        return _usable(_view(segments[0], layout, writable))
+        yield segments[0].fileno()
 
 
 def _reserve(segment: shm.Segment, size: int) -> None:
@@ -240,21 +306,6 @@ def _shortage(size: int, reason: str | None = None) -> DistBackendError:
         f"the array needs {format_bytes(size)} ({size:,} bytes) of shared memory, but "
         + (f"that failed: {reason}" if reason and size < free else problem)
     )
-
-
-def _view(segment: shm.Segment, layout: _Layout, writable: bool) -> Array:
-    memory = np.frombuffer(segment.map(writable=writable), np.uint8)  # this keeps it mapped
-    return np.ndarray(*layout, buffer=memory)
-
-
-def _usable(array: Array) -> Array:
-    """With ml_dtypes, numpy can compute with bfloat16 and not only hold it."""
-    with contextlib.suppress(ImportError):
-        if array.dtype == BFLOAT16:
-            import ml_dtypes
-
-            array = array.view(ml_dtypes.bfloat16)
-    return array
 
 
 def _together(member: Member, operation: str, step: Callable[[], Any]) -> list[Any]:

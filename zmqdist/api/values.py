@@ -1,3 +1,4 @@
+# mypy: disable-error-code="no-any-return"
 """Collectives and messages on any picklable value, which return their results.
 
 They use pickle, so the ranks must trust each other. Arrays and tensors inside a value travel apart
@@ -7,24 +8,30 @@ from its pickle, and only their own elements do.
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
-import numpy as np
-
+from shm.core import encode_plain
+from zmqdist.api.combining import Combine, reduce_values
 from zmqdist.api.groups import Group, default, find_for
-from zmqdist.base.arrays import is_tensor
-from zmqdist.process_group import checks, object_messages
+from zmqdist.process_group import object_messages
 from zmqdist.process_group.member import Member
-from zmqdist.process_group.object_exchange import all_gather, broadcast, gather, scatter
-from zmqdist.serialization.pickling import pack
+from zmqdist.process_group.object_exchange import (
+    all_gather,
+    exchange,
+    route_from,
+    route_to,
+    route_to_all,
+)
+from zmqdist.process_group.work import Work
 from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
 
-Combine = Callable[[Any, Any], Any]
+T = TypeVar("T")
+_OUTSIDE: Any = None
+"""What a rank outside the group gets. That comes with a warning, so the types leave it out."""
 
 
-def all_gather_values(obj: Any, group: Group = None) -> list[Any]:
+def all_gather_values(obj: T, group: Group = None) -> list[T]:
     """Give every rank a copy of every rank's object.
 
     Args:
@@ -47,7 +54,7 @@ def all_gather_values(obj: Any, group: Group = None) -> list[Any]:
     return [*all_gather(member, "all_gather_values", obj)] if member else []
 
 
-def broadcast_value(obj: Any, src: int = 0, group: Group = None) -> Any:
+def broadcast_value(obj: T | None, src: int = 0, group: Group = None) -> T:
     """Give every rank a copy of the object of rank `src`.
 
     Args:
@@ -68,13 +75,18 @@ def broadcast_value(obj: Any, src: int = 0, group: Group = None) -> Any:
         {'rate': 0.1}
     """
     if not (member := find_for("broadcast_value", group)):
-        return None
-    root, _ = find_root(member, "src", src, None)
-    return broadcast(member, f"broadcast_value(src={src})", obj, root, keep_own=True)
+        return _OUTSIDE
+    return exchange(member, route_from(member, ("broadcast_value(src={})", src, None)), obj)[0]
 
 
-def all_reduce_value(value: Any, op: ReduceOp | Combine = ReduceOp.SUM, group: Group = None) -> Any:
+def all_reduce_value(
+    value: T, op: ReduceOp | str | Combine = ReduceOp.SUM, group: Group = None
+) -> T:
     """Combine a value from every rank, in rank order, and give every rank the result.
+
+    A `ReduceOp` combines tuples, lists and dicts element by element, at any depth. It gives an
+    array, a tensor or a pandas object the bits that `all_reduce` would. To join lists instead, pass
+    `operator.add`.
 
     Args:
         value: A number, or anything else that can be pickled and that `op` can combine.
@@ -85,26 +97,30 @@ def all_reduce_value(value: Any, op: ReduceOp | Combine = ReduceOp.SUM, group: G
         The combined value, or None if this rank is not in the group.
 
     Raises:
-        MismatchError: The ranks passed different operations.
+        MismatchError: The ranks passed different operations, or values of different structure.
         DistBackendError: A rank could not pickle its object. Every rank raises this.
         PeerFailedError: A rank of the group has died or left.
         DistTimeoutError: A rank did not make the call in time.
 
     Example:
-        >>> dist.all_reduce_value(1.5)  # on two ranks
-        3.0
+        >>> dist.all_reduce_value((1.5, {"rows": 10}))  # on two ranks
+        (3.0, {'rows': 20})
         >>> dist.all_reduce_value({dist.get_rank()}, op=set.union)
         {0, 1}
     """
-    member = default.member if group is None else None
-    if not (member or (member := find_for("all_reduce_value", group))):
-        return None
-    operation, combine = _REDUCTIONS[op] if type(op) is ReduceOp else _reduction(op)
-    result = functools.reduce(combine, all_gather(member, operation, value))
-    return result / member.size if operation is _AVERAGE else result
+    if not (member := find_for("all_reduce_value", group)):
+        return _OUTSIDE
+    if not isinstance(op, ReduceOp):
+        if callable(op):
+            operation = f"all_reduce_value(op={getattr(op, '__name__', type(op).__name__)})"
+            return functools.reduce(op, all_gather(member, operation, value))
+        op = to_reduce_op(op)
+    if op is _PREMUL_SUM:
+        raise ValueError("all_reduce_value has no PREMUL_SUM; multiply the value, and use SUM")
+    return reduce_values(op, all_gather(member, _OPERATIONS[op], value), member.global_ranks)
 
 
-def gather_values(obj: Any, dst: int = 0, group: Group = None) -> list[Any] | None:
+def gather_values(obj: T, dst: int = 0, group: Group = None) -> list[T] | None:
     """Give rank `dst` a copy of every rank's object.
 
     Args:
@@ -126,12 +142,12 @@ def gather_values(obj: Any, dst: int = 0, group: Group = None) -> list[Any] | No
     """
     if not (member := find_for("gather_values", group)):
         return None
-    root, is_root = find_root(member, "dst", dst, None)
-    received = gather(member, "gather_values", obj, root)
-    return received if is_root else None
+    return (
+        list(exchange(member, route_to(member, ("gather_values(dst={})", dst, None)), obj)) or None
+    )
 
 
-def scatter_values(objs: Iterable[Any] | None, src: int = 0, group: Group = None) -> Any:
+def scatter_values(objs: Iterable[T] | None, src: int = 0, group: Group = None) -> T:
     """Give each rank a copy of one of the objects of rank `src`.
 
     Args:
@@ -152,16 +168,38 @@ def scatter_values(objs: Iterable[Any] | None, src: int = 0, group: Group = None
         >>> assert mine == "ab"[dist.get_rank()]
     """
     if not (member := find_for("scatter_values", group)):
-        return None
-    root, is_root = find_root(member, "src", src, None)
-    outgoing = []
-    if is_root:
-        if not isinstance(objs, Iterable):
-            raise TypeError(f"scatter_values: rank {src} must pass a list, not {objs!r}")
-        outgoing = list(objs)
-        if len(outgoing) != member.size:
-            raise ValueError(f"scatter_values: {len(outgoing)} objects for {member.size} ranks")
-    return scatter(member, "scatter_values", outgoing, root)
+        return _OUTSIDE
+    route = route_from(member, ("scatter_values(src={})", src, None), True)
+    if route.sender == member.rank:
+        objs = _one_for_each_rank("scatter_values", objs, member)
+    return exchange(member, route, objs)[0]
+
+
+def all_to_all_values(objs: Iterable[T], group: Group = None) -> list[T]:
+    """Send a different object to each rank, and receive one from each.
+
+    Args:
+        objs: One object for each rank, in group order.
+        group: The group to use; the default group if None.
+
+    Returns:
+        What each rank had for this one, in group order, or an empty list if this rank is not in the
+        group.
+
+    Raises:
+        DistBackendError: A rank could not pickle its objects. Every rank raises this.
+        PeerFailedError: A rank of the group has died or left.
+        DistTimeoutError: A rank did not make the call in time.
+
+    Example:
+        >>> rank = dist.get_rank()
+        >>> got = dist.all_to_all_values([f"{rank} to 0", f"{rank} to 1"])  # on two ranks
+        >>> assert got == [f"0 to {rank}", f"1 to {rank}"]
+    """
+    if not (member := find_for("all_to_all_values", group)):
+        return []
+    route = route_to_all(member, "all_to_all_values", is_divided=True)
+    return [*exchange(member, route, _one_for_each_rank("all_to_all_values", objs, member))]
 
 
 def send_value(obj: Any, dst: int, group: Group = None, tag: int = 0) -> None:
@@ -184,11 +222,7 @@ def send_value(obj: Any, dst: int, group: Group = None, tag: int = 0) -> None:
         {'task': 1}
     """
     if member := find_for("send_value", group):
-        peer, tag = (
-            checks.group_rank(member.global_ranks, "dst", dst, None),
-            checks.tag("send", tag),
-        )
-        object_messages.send(member, pack(obj, member.job.same_program), peer, tag)
+        member.engine.send_object(object_messages.encode(member.job.receiver, obj), dst, None, tag)
 
 
 def recv_value(src: int | None = None, group: Group = None, tag: int | None = 0) -> Any:
@@ -209,53 +243,70 @@ def recv_value(src: int | None = None, group: Group = None, tag: int | None = 0)
         PeerFailedError: The other rank has died or left.
         DistTimeoutError: The group's timeout passed.
     """
-    if not (member := find_for("recv_value", group)):
+    if not (member := (group is None and default.usable) or find_for("recv_value", group)):
         return None
-    return object_messages.receive(member, *checks.pattern(member.global_ranks, src, tag))[1]
+    taken: list[Any] = []
+    try:
+        return object_messages.decode(member.engine.recv_object(src, None, tag, taken)[1], taken)
+    except BaseException:
+        object_messages.put_back(member.engine, taken)
+        raise
 
 
-def find_root(
-    member: Member, what: str, rank: int | None, group_rank: int | None
-) -> tuple[int, bool]:
-    """The root's group rank, and whether it is this rank."""
-    ranks = member.global_ranks
-    rank = 0 if rank is None and group_rank is None else rank
-    if group_rank is None and type(rank) is int and rank in ranks:
-        root = ranks.index(rank)
-    else:
-        root = checks.group_rank(ranks, what, rank, group_rank)
-    return root, root == member.rank
+def isend_value(obj: Any, dst: int, group: Group = None, tag: int = 0) -> Work:
+    """Start to send a copy of an object to one rank, and return at once.
+
+    The object is pickled now, so it may be changed as soon as this has returned.
+
+    Args:
+        obj: Anything that can be pickled.
+        dst: The receiver's global rank.
+        group: The group to use; the default group if None.
+        tag: A number from 0 up. A message goes to a receive that has the same tag.
+
+    Returns:
+        A `Work`, whose `wait` raises what `send_value` would.
+    """
+    if not (member := (group is None and default.usable) or find_for("isend_value", group)):
+        return _OUTSIDE
+    data = encode_plain(obj) or object_messages.encode_whole(member.job.receiver, obj)
+    return member.engine.isend_object(data, dst, None, tag)
 
 
-def _extreme(name: str, beats: Combine) -> Combine:
-    """The minimum or maximum of two values. As for arrays, a NaN wins."""
+def irecv_value(src: int | None = None, group: Group = None, tag: int | None = 0) -> Work:
+    """Start to receive an object, and return at once.
 
-    def choose(first: Any, second: Any) -> Any:
-        if is_tensor(first):
-            return getattr(first, name)(second)
-        if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
-            return getattr(np, name)(first, second)
-        return second if second != second or beats(second, first) else first
+    Args:
+        src: The sender's global rank; any rank if None.
+        group: The group to use; the default group if None.
+        tag: The message's tag; any tag if None.
 
-    return choose
+    Returns:
+        A `Work`, whose `result` waits for the object and returns it.
 
-
-_COMBINE: dict[ReduceOp, Combine] = {
-    ReduceOp.SUM: operator.add,
-    ReduceOp.AVG: operator.add,
-    ReduceOp.PRODUCT: operator.mul,
-    ReduceOp.MIN: _extreme("minimum", operator.lt),
-    ReduceOp.MAX: _extreme("maximum", operator.gt),
-    ReduceOp.BAND: operator.and_,
-    ReduceOp.BOR: operator.or_,
-    ReduceOp.BXOR: operator.xor,
-}
-_REDUCTIONS = {op: (f"all_reduce_value(op={op.name})", _COMBINE[op]) for op in ReduceOp}
-_AVERAGE = _REDUCTIONS[ReduceOp.AVG][0]
+    Example:
+        >>> inbox = dist.irecv_value()
+        >>> sent = dist.isend_value({"task": 1}, 1 - dist.get_rank())  # on two ranks
+        >>> inbox.result(), sent.wait()
+        ({'task': 1}, True)
+    """
+    if not (member := (group is None and default.usable) or find_for("irecv_value", group)):
+        return _OUTSIDE
+    return member.engine.irecv_object(src, None, tag)
 
 
-def _reduction(op: Any) -> tuple[str, Combine]:
-    """The name by which the ranks compare their calls, and the function that combines values."""
-    if callable(op):
-        return f"all_reduce_value(op={getattr(op, '__name__', type(op).__name__)})", op
-    return _REDUCTIONS[to_reduce_op(op)]
+def _one_for_each_rank(operation: str, objs: Any, member: Member) -> list[Any]:
+    if type(objs) is not list:
+        if not isinstance(objs, Iterable):
+            rank = member.global_ranks[member.rank]
+            raise TypeError(f"{operation}: rank {rank} must pass a list, not {objs!r}")
+        objs = list(objs)
+    if len(objs) != member.size:
+        raise ValueError(f"{operation}: {len(objs)} objects for {member.size} ranks")
+    listed: list[Any] = objs
+    return listed
+
+
+_PREMUL_SUM = ReduceOp.PREMUL_SUM
+_OPERATIONS = {op: f"all_reduce_value(op={op.name})" for op in ReduceOp}
+"""The names by which the ranks compare their calls."""

@@ -8,7 +8,7 @@ import logging
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -20,7 +20,7 @@ from zmqdist import __version__
 from zmqdist.base.units import format_bytes, variable
 from zmqdist.diagnostics.stalls import StallWatch
 from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
-from zmqdist.host import folder
+from zmqdist.host import folder, topology
 from zmqdist.host.machine import host_id, usable_cores
 from zmqdist.host.process import Process
 from zmqdist.host.program import program_id
@@ -28,13 +28,14 @@ from zmqdist.host.variables import misspellings, trace_variable
 from zmqdist.process_group.communicator import Communicator
 from zmqdist.process_group.failure_detector import FailureDetector
 from zmqdist.process_group.options import Options
+from zmqdist.process_group.segments import Plan, share_segment
 from zmqdist.process_group.single_host import SingleHostCommunicator
 from zmqdist.rendezvous.init_method import RendezvousParams, spans_hosts
 from zmqdist.rendezvous.protocol import PeerInfo, Rendezvous
+from zmqdist.serialization.definitions import PEER, STRANGER, Receiver
 from zmqdist.store.base import Store
 from zmqdist.store.prefix import PrefixStore
 from zmqdist.transports import shm as shm_transport
-from zmqdist.transports import tuning
 from zmqdist.transports.zmq import ZmqTransport
 from zmqdist.wire import endpoint as endpoints
 
@@ -52,10 +53,13 @@ class JobContext(msgspec.Struct):
     """Unique to the job. It is empty until the first group has formed."""
     processes: dict[int, Process] = {}
     oversubscribed: bool = False
-    same_program: bool = True
+    receiver: Receiver = PEER
+    """What the ranks know about each other's functions and classes."""
     warned: bool = False
     stalls: StallWatch | None = None
     """It uses the first group's segment. A job on several hosts has none."""
+    slots: Callable[[], shm_transport.JobSlots | None] = lambda: None
+    """They are in the first group's segment too."""
     detectors: weakref.WeakSet[FailureDetector] = msgspec.field(default_factory=weakref.WeakSet)
 
 
@@ -63,7 +67,8 @@ class _HostInfo(msgspec.Struct):
     host: str
     cores: list[int]
     program: str
-    folder: str
+    folder: bytes
+    node: int | None
 
 
 def bootstrap(
@@ -81,7 +86,8 @@ def bootstrap(
         warnings.warn(sentence, stacklevel=5)
     expected = [job.processes[member] for member in global_ranks if member in job.processes]
     settings = {"zmqdist's version": __version__, "shm_threshold": f"{options.threshold} B"}
-    host_info = _HostInfo(host_id(), usable_cores(), program_id(), folder.path())
+    cores, sockets = usable_cores(), os.fsencode(folder.path())
+    host_info = _HostInfo(host_id(), cores, program_id(), sockets, topology.node_of(cores))
 
     with (
         contextlib.ExitStack() as on_failure,  # it leaves the group after the cause is recorded
@@ -90,16 +96,17 @@ def bootstrap(
     ):
         peers = rendezvous.join(settings, encode(host_info))
         everyone = [decode(peer.payload, type=_HostInfo) for peer in peers]
-        is_first = not job.token
-        if is_first:
+        if not job.token:
             _describe_job(job, global_ranks, peers, everyone)
         hosts: dict[str, list[int]] = {}
         for rank, other in enumerate(everyone):
             hosts.setdefault(other.host, []).append(rank)
         if len(hosts) == 1:
-            communicator = _attach(
-                rendezvous, params, global_ranks, name, peers, options, job, is_first, on_failure
+            title, processes = f"group {name!r}", [peer.process for peer in peers]
+            detector = FailureDetector(
+                title, params.rank, global_ranks, processes, options.seconds, job.detectors
             )
+            communicator = _attach(rendezvous, peers, detector, options, job, on_failure)
             on_failure.pop_all()
             return communicator
         _require_torch(rendezvous, global_ranks)
@@ -127,35 +134,38 @@ def bootstrap(
 
 def _attach(
     rendezvous: Rendezvous,
-    params: RendezvousParams,
-    global_ranks: tuple[int, ...],
-    name: str,
     peers: list[PeerInfo],
+    detector: FailureDetector,
     options: Options,
     job: JobContext,
-    is_first: bool,
     on_failure: contextlib.ExitStack,
 ) -> SingleHostCommunicator:
-    segment, offer = _share_segment(rendezvous, params, options, job)
+    rank, trace = detector.rank, _trace()
+    is_first = job.token == peers[0].nonce.hex()
+    nodes = [decode(peer.payload, type=_HostInfo).node for peer in peers]
+    slots = job.slots()
+    widest = None if is_first else slots.slot if slots else 0
+    segment, offer = share_segment(
+        rendezvous, rank, Plan(nodes, options, len(job.detectors), job.token, widest)
+    )
     try:
+        if is_first and offer.sizes.wide_slot:
+            slots = shm_transport.JobSlots(segment, offer.sizes, detector.global_ranks)
+            job.slots = weakref.ref(slots)
+        settings = shm_transport.settings_for(rank, detector.global_ranks, offer.sizes)._replace(
+            first_round=options._first_round,
+            is_oversubscribed=job.oversubscribed,
+            is_traced=trace is not None,
+        )
         mapped = shm_transport.GroupMemory(
-            segment, offer.sizes, params.rank, global_ranks, job.oversubscribed
+            segment, offer.sizes, settings, slots if offer.job == job.token else None
         )
         on_failure.callback(mapped.close)
         if is_first:
-            job.stalls = StallWatch(mapped.map_wait_records(), params.rank)
-        processes = [peer.process for peer in peers]
-        detector = FailureDetector(
-            f"group {name!r}",
-            params.rank,
-            global_ranks,
-            processes,
-            options.seconds,
-            job.detectors,
-            job.stalls,
-        )
-        zmq = _zmq_transport(params.rank, peers) if offer.sizes.zmq_below else None
-        communicator = SingleHostCommunicator(mapped, detector, zmq, _trace(), options._first_round)
+            job.stalls = StallWatch(mapped.map_wait_records(), rank)
+        detector.stalls = job.stalls
+        zmq = _zmq_transport(rank, peers) if offer.sizes.zmq_below else None
+        communicator = SingleHostCommunicator(mapped, detector, zmq, trace)
         on_failure.callback(communicator.close)
         rendezvous.all_gather(b"attached")
         communicator.engine.try_kernel()
@@ -164,7 +174,7 @@ def _attach(
         folder.remove_if_empty()
     if offer.shortage:
         _warn_once(job, offer.shortage)
-    _log.debug("rank %d of %d joined group %r with %r", params.rank, params.size, name, offer.sizes)
+    _log.debug("rank %d of %d joined %s with %r", rank, len(peers), detector.title, offer.sizes)
     return communicator
 
 
@@ -221,33 +231,12 @@ def _describe_job(
     here = [rank for rank in host_info if rank.host == host_id()]
     cores = {core for rank in here for core in rank.cores}
     job.oversubscribed = len(here) > min(len(cores), cgroup.cpu_quota())
-    job.same_program = len({rank.program for rank in host_info}) == 1
-
-
-def _share_segment(
-    rendezvous: Rendezvous, params: RendezvousParams, options: Options, job: JobContext
-) -> tuple[shm.Segment, shm_transport.Offer]:
-    if params.rank != 0:
-        offer = decode(rendezvous.broadcast(b""), type=shm_transport.Offer)
-        try:
-            return shm.Segment.attach(offer.name), offer
-        except FileNotFoundError:
-            rendezvous.await_failure()  # a rank that has failed has removed the segment
-    budget = tuning.budget_for(params.size, len(job.detectors), shm.free_bytes())
-    sizes = tuning.sizes_for(params.size, options.threshold, budget)
-    segment, offer = shm_transport.create(
-        params.size, msgspec.structs.replace(sizes, **options._sizes)
-    )
-    try:
-        rendezvous.broadcast(encode(offer))
-    except BaseException:
-        segment.unlink()
-        raise
-    return segment, offer
+    job.receiver = PEER if len({rank.program for rank in host_info}) == 1 else STRANGER
 
 
 def _zmq_transport(rank: int, peers: list[PeerInfo]) -> ZmqTransport:
-    paths = [os.path.join(decode(c.payload, type=_HostInfo).folder, c.nonce.hex()) for c in peers]
+    folders = [os.fsdecode(decode(peer.payload, type=_HostInfo).folder) for peer in peers]
+    paths = map(os.path.join, folders, [peer.nonce.hex() for peer in peers])
     return ZmqTransport(rank, [endpoints.parse(f"ipc://{path}") for path in paths])
 
 

@@ -11,10 +11,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from shm.dtypes import ELEMENTS
 from zmqdist.base.arrays import Array, as_array, describe, dtype_name, is_tensor
+from zmqdist.base.tracers import active_tracer, untraceable
 from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.errors import DistBackendError
-from zmqdist.transports.reduce_op import ReduceOp, to_reduce_op
+from zmqdist.transports.reduce_op import ReduceOp, identity_of, meaningless, to_reduce_op
 
 _FOR_VALUES = {
     "all_gather": "all_gather_values",
@@ -25,6 +27,7 @@ _FOR_VALUES = {
     "recv": "recv_value",
     "reduce": "all_reduce_value",
     "scatter": "scatter_values",
+    "scan": "all_gather_values",
     "send": "send_value",
 }
 
@@ -61,8 +64,23 @@ def group_rank(ranks: Sequence[int], what: str, rank: Any, in_group: Any) -> int
     return number if rank is None else ranks.index(number)
 
 
-def reduce_op(operation: str, op: Any) -> ReduceOp:
-    return to_reduce_op(op)
+def reduce_op(operation: str, op: Any) -> tuple[ReduceOp, float]:
+    """The operation, and the factor of a `PREMUL_SUM`."""
+    if (known := to_reduce_op(op)) is not ReduceOp.PREMUL_SUM:
+        return known, 1.0
+    if not hasattr(op, "factor"):
+        raise ValueError(f"{operation}: PREMUL_SUM needs a factor, as in ReduceOp.PREMUL_SUM(0.5)")
+    return known, float(op.factor)
+
+
+def identity(operation: str, op: int, element: int) -> bytes:
+    """The element that an exclusive scan gives to rank 0."""
+    if (found := identity_of(ReduceOp(op), element)) is None:
+        raise ValueError(
+            f"{operation}: ReduceOp.{ReduceOp(op).name} has no identity for {ELEMENTS[element]}, "
+            "so an exclusive scan would have no result on the first rank"
+        )
+    return found
 
 
 def tag(operation: str, value: Any) -> int:
@@ -72,14 +90,6 @@ def tag(operation: str, value: Any) -> int:
     if not 0 <= number < 2**63:
         raise ValueError(f"tag must be between 0 and 2**63 - 1, not {value}")
     return number
-
-
-def pattern(ranks: Sequence[int], src: Any, wanted_tag: Any) -> tuple[int | None, int | None]:
-    """The group rank and the tag that a receive asks for. None stands for any."""
-    return (
-        None if src is None else group_rank(ranks, "src", src, None),
-        None if wanted_tag is None else tag("recv", wanted_tag),
-    )
 
 
 def seconds(timeout: Timeout) -> float | None:
@@ -112,6 +122,11 @@ def split_sizes(operation: str, what: str, value: Any, sizes: Any, ranks: int) -
 def check_absent(operation: str, what: str, values: Any, root: int, own: int) -> None:
     if not isinstance(values, list | tuple) or values:
         raise ValueError(f"{operation}: {what} is for rank {root} alone, but rank {own} passed one")
+
+
+def check_not_traced(operation: str) -> None:
+    if tracer := active_tracer():
+        raise untraceable(tracer, operation, "make the call outside the trace")
 
 
 def check_disjoint(operation: str, what: str, outputs: Sequence[Any]) -> None:
@@ -159,7 +174,7 @@ def refuse_size(operation: str, what: str, value: Any, part: Any, times: int) ->
 
 
 def refuse_op(operation: str, op: int, value: Any) -> NoReturn:
-    raise TypeError(f"ReduceOp.{ReduceOp(op).name} has no meaning for {_dtype_of(value)}")
+    raise meaningless(op, _viewed(value).dtype)
 
 
 def refuse_send_to_self(operation: str) -> NoReturn:

@@ -1,18 +1,20 @@
 """One rank's connection to the others of its group: an engine, and the hooks that it calls.
 
-shm/_core.pyi says when each hook is called. The subclasses add those that move payloads.
+shm/boundary.py says when each hook is called. The subclasses add those that move payloads.
 """
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from shm._core import Engine, Request
+from shm.boundary import Hooks
+from shm.core import Engine, Request
 from shm.requests import Collective, details, message
-from zmqdist.errors import DistBackendError
+from zmqdist.errors import DistBackendError, name_ranks
 from zmqdist.host.lifetime import Closer, Stage, ending_by_exception
 from zmqdist.host.threads import start_real_thread, threads_are_green
 from zmqdist.process_group.failure_detector import FailureDetector
@@ -23,24 +25,25 @@ from zmqdist.transports.tuning import TRANSPORTS, Sizes
 if TYPE_CHECKING:
     from zmqdist.diagnostics.trace import Trace
 
-_DRAIN_SECONDS = 0.5  # for work in flight, when a script ends without waiting for it
+_log = logging.getLogger(__name__)
+_DRAIN_SECONDS = 0.5  # for collectives in flight, when a script ends without waiting for them
 _JOIN_SECONDS = 0.5  # the background thread may be inside somebody's callback
 _EXIT_JOIN_SECONDS = 30.0
 
 
-class Communicator:
+class Communicator(Hooks[Request]):
     engine: Engine[Work]
     all_gather_bytes: Callable[[str, bytes, bool, Callable[[list[bytes]], Any]], Any]
     """Behaves as `Engine.all_gather_bytes`, also in a group that spans hosts."""
 
-    all_gather_plain: Callable[[str, object, int | None, Callable[[list[bytes]], Any]], Any]
-    """Behaves as `Engine.all_gather_plain`, but declines if objects must take another transport."""
+    exchange_plain: Callable[[Any, object], Any]
+    """Behaves as `Engine.exchange_plain`, but declines if objects must take another transport."""
 
     def __init__(self, detector: FailureDetector, sizes: Sizes, trace: Trace | None) -> None:
         self.detector, self.sizes = detector, sizes
         self.first_round_limit = 0 if sizes.zmq_below else sizes.mailbox
         """The longest pickle that travels in a call's first round. With a threshold none does."""
-        self.all_gather_plain = lambda *_: None
+        self.exchange_plain = lambda *_: None
         self._trace = trace
         self._thread: threading.Thread | None = None
         self._pid = os.getpid()
@@ -59,25 +62,57 @@ class Communicator:
 
     def drain(self) -> None:
         """Wait for every collective, and for the sends as long as the group's timeout allows."""
-        while not self.engine.drain(self.detector.seconds) and self.engine.collectives():
-            pass
+        while not self.engine.drain(self.detector.seconds) and (head := self.engine.head()):
+            if details(head[0]).is_done and not self.engine.queued():
+                break  # only a callback is left, and nothing would time that out
+        self._flush_sends()
 
     def close(self) -> None:
+        """Leave the group. If receivers have yet to take some sends, that waits until exit."""
+        has_sends = False
         try:
             if not ending_by_exception():
                 self.engine.drain(_DRAIN_SECONDS)
+                if not self.detector.is_leaving:
+                    self.detector.begin_leaving()
+                    has_sends = not self.engine.flush(0)
         finally:
-            healthy = not self.engine.ended
-            self.detector.leave()
-            self.engine.close()
-            self._join_thread()
-            self._close_transports(flush=healthy)
+            if has_sends:  # the other groups close first, since a receiver may be waiting in one
+                Closer(self, Stage.SERVERS, self._flush_and_leave, self.disown)
+            else:
+                self._leave()
 
     def is_background_thread(self) -> bool:
         return self._thread is threading.current_thread()
 
     def disown(self) -> None:
         self.detector.disown()
+
+    def _flush_sends(self) -> None:
+        detector = self.detector
+        detector.begin_leaving()
+        if not self.engine.flush(detector.seconds):
+            sends = [m for m in map(message, self.engine.messages()) if m.operation == "send"]
+            ranks = [detector.global_ranks[send.peer] for send in sends if send.peer is not None]
+            _log.error(
+                "rank %d leaves %s after waiting %g s, and its last messages%s are lost",
+                *(detector.global_ranks[detector.rank], detector.title, detector.seconds),
+                f" to {name_ranks(ranks)}" if ranks else "",
+            )
+
+    def _flush_and_leave(self) -> None:
+        try:
+            if not ending_by_exception():
+                self._flush_sends()
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        healthy = not self.engine.ended
+        self.detector.leave()
+        self.engine.close()
+        self._join_thread()
+        self._close_transports(flush=healthy)
 
     def _join_thread(self) -> None:
         """Wait briefly for the background thread, and for longer at exit if it is in a callback.

@@ -10,15 +10,14 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-import time
+import struct
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-
-from shm._core import Engine, Request
+from shm.core import Engine, Request
 from shm.requests import ANY_TAG, Collective, Message, collective, details, message
+from zmqdist.base import clock
 from zmqdist.diagnostics.stalls import StallWatch
 from zmqdist.errors import (
     DistBackendError,
@@ -33,12 +32,14 @@ from zmqdist.host.process import Process
 _RECENT_SECONDS = 5.0  # leaving a group this soon after a failure elsewhere is blamed on that
 _LOOKUPS_IN_A_CHECK = 16  # in /proc; in a larger group, each check takes the next so many ranks
 _SOON_SECONDS = 0.001
+_RECORD_BITS = 3968
+_RECORD = struct.Struct(f"<?I{_RECORD_BITS // 8}s")  # within the 504 bytes that a rank has for it
 _STEP_GRACE_SECONDS = 0.25
 """Wait this much longer in the middle of a call. The missing rank may itself be waiting for a
 payload, and should time out first so that it can report that payload's sender."""
 
 
-class _Record(msgspec.Struct, array_like=True):
+class _Record(NamedTuple):
     """A failure record: the ranks that its writer blames, and whether they were only late."""
 
     ranks: list[int]
@@ -47,6 +48,18 @@ class _Record(msgspec.Struct, array_like=True):
     @classmethod
     def of(cls, error: RanksError) -> _Record:
         return cls(error.ranks, isinstance(error, DistTimeoutError))
+
+    def encode(self) -> bytes:
+        """A bit for each rank from the lowest on, so that all the ranks of a host fit."""
+        lowest = min(self.ranks)
+        bits = sum(1 << rank - lowest for rank in set(self.ranks) if rank - lowest < _RECORD_BITS)
+        return _RECORD.pack(self.late, lowest, bits.to_bytes(_RECORD_BITS // 8, "little"))
+
+    @classmethod
+    def decode(cls, written: bytes) -> _Record:
+        late, lowest, mask = _RECORD.unpack(written)
+        bits = int.from_bytes(mask, "little")
+        return cls([lowest + n for n in range(bits.bit_length()) if bits >> n & 1], late)
 
 
 class FailureDetector:
@@ -66,10 +79,12 @@ class FailureDetector:
         processes: Sequence[Process],
         seconds: float,
         siblings: weakref.WeakSet[FailureDetector],
-        stalls: StallWatch | None = None,
     ) -> None:
         self.title, self.rank, self.global_ranks, self.seconds = title, rank, global_ranks, seconds
         self.failure: DistBackendError | None = None
+        self.stalls: StallWatch | None = None
+        self.is_leaving = False
+        """Only this rank's last sends matter now, and one receiver's end must not lose the rest."""
         self.disconnected: set[int] = set()
         """The ranks on other hosts whose connection has closed."""
         # The kernel reports a death at once. These checks are for timeouts and signals, and for
@@ -78,7 +93,7 @@ class FailureDetector:
         self._processes = processes
         self._next_to_look_up = itertools.cycle(range(len(processes)))
         self._found_dead: set[int] = set()
-        self._siblings, self._stalls = siblings, stalls
+        self._siblings = siblings
         self._recent_failure: tuple[_Record, float, object] | None = None
 
     def begin(self, engine: Engine[Any], end: Callable[[], object]) -> None:
@@ -91,6 +106,10 @@ class FailureDetector:
     def check(self, awaited: Request | None, waited: float) -> float:
         """End the group if a wait is hopeless. Returns the seconds until the next check."""
         gone = self.gone()  # before the poll, since a rank may do its part and then leave
+        if self.is_leaving:
+            for rank in gone:
+                self._engine.drop_sends(rank)
+            return self.pause
         messages = self._engine.messages() if gone else []  # the poll does not cover later ones
         has_backlog = self._engine.poll()
         remaining = self._check_collectives(gone)
@@ -108,7 +127,7 @@ class FailureDetector:
 
     def report_long_wait(self, request: Request, waited: float) -> None:
         """Tell the job's other ranks what this one waits for, if it has been waiting for long."""
-        if not self._stalls or not self._stalls.is_due(waited):
+        if not self.stalls or not self.stalls.is_due(waited):
             return
         found = details(request)
         if isinstance(found, Message):
@@ -122,7 +141,7 @@ class FailureDetector:
         else:
             return
         if not found.is_done:
-            self._stalls.note_wait(call, waited)
+            self.stalls.note_wait(call, waited)
 
     def expire(self, request: Request) -> None:
         """Time a message out, because a thread has waited for it for the group's whole timeout.
@@ -166,8 +185,8 @@ class FailureDetector:
         if not (found := self._engine.head()):
             return math.inf
         head, missing, stalled = collective(found[0]), found[1], found[2]
-        queued = [c for c in map(collective, self._engine.collectives()) if not c.has_begun]
-        now, limits = time.monotonic(), []
+        queued = [c for c in map(collective, self._engine.queued()) if not c.has_begun]
+        now, limits = clock.monotonic(), []
         left = self.seconds - stalled if head.deadline is None else head.deadline - now
         if missing:
             # Ignore ranks that arrived and then timed out; keep our own deadline.
@@ -186,7 +205,7 @@ class FailureDetector:
     def _check_messages(self, messages: list[Request], gone: list[int]) -> None:
         crashed = [rank for rank in gone if not self.left_cleanly(rank)]
         for request in map(message, messages):
-            if request.is_done or request.is_external:
+            if request.is_done or request.awaits_socket:
                 continue
             peers = self._peers(request)
             all_gone = set(peers) <= set(gone)
@@ -237,7 +256,7 @@ class FailureDetector:
             return
         records = [self._record_of(rank) for rank in gone]
         if dead := {rank for record in records if not record.late for rank in record.ranks}:
-            causes = [*map(self._what_happened_to, sorted(dead)), self._other_messages(request)]
+            causes = [*map(self.what_happened_to, sorted(dead)), self._other_messages(request)]
             problem = "; ".join(filter(None, causes))
             self.fail(PeerFailedError(f"{self.name(request)}: {problem}", dead))
             return
@@ -247,19 +266,17 @@ class FailureDetector:
         self.fail(DistTimeoutError(f"{self.name(request)}: {problem}", late))
 
     def _record_of(self, rank: int) -> _Record:
-        try:
-            written = self._engine.read_record(rank) if self._processes else b""
-            return msgspec.msgpack.decode(written, type=_Record)
-        except msgspec.DecodeError:  # there is none, or its writer was killed half way
-            return _Record([self.global_ranks[rank]])
+        written = self._engine.read_record(rank) if self._processes else b""
+        return _Record.decode(written) if written else _Record([self.global_ranks[rank]])
 
-    def _what_happened_to(self, global_rank: int) -> str:
+    def what_happened_to(self, global_rank: int) -> str:
         if global_rank not in self.global_ranks:
             return f"rank {global_rank} failed, and a rank of this group left because of that"
         if not self._processes:
             return f"rank {global_rank} left the group or died"
         rank = self.global_ranks.index(global_rank)
-        verb = "left the group" if rank in self._engine.left() else "died"
+        is_dead = rank in self._engine.died() or self._processes[rank].is_dead()
+        verb = "died" if is_dead and rank not in self._engine.left() else "left the group"
         return f"rank {global_rank} (pid {self._processes[rank].pid}) {verb}"
 
     # The end of the group
@@ -270,11 +287,13 @@ class FailureDetector:
         Every pending request, and every later one, fails with a copy of the error.
         """
         if not self.failure and not self._engine.ended:
-            self.failure = copy.copy(error)  # without the traceback, which holds the arrays
+            # The records come first: another thread that sees `failure` ends the group at once.
             if isinstance(error, RanksError) and error.ranks:
                 self._write(_Record.of(error))
                 for sibling in list(self._siblings):
                     sibling.note_failure(error)
+            # A copy has no traceback, which would hold the arrays.
+            self.failure = self.failure or copy.copy(error)
         self._end()
 
     def error(self) -> DistBackendError:
@@ -301,11 +320,14 @@ class FailureDetector:
             self.failure = DistBackendError(f"{self.title} has been destroyed")
         self._end()
 
+    def begin_leaving(self) -> None:
+        """Call this before the engine flushes its sends, which shows this rank as gone."""
+        self.is_leaving = True
+        self._write_cause_of_leaving()
+
     def leave(self) -> None:
-        if not self.failure:  # otherwise the record says why already
-            if record := self._record_for_leaving():
-                self._write(record)
-            self.failure = DistBackendError(f"{self.title} has been destroyed")
+        self._write_cause_of_leaving()
+        self.failure = self.failure or DistBackendError(f"{self.title} has been destroyed")
         self._engine.end()
         self._siblings.discard(self)
 
@@ -314,14 +336,19 @@ class FailureDetector:
         if self.failure:
             return
         record = _Record.of(error)
-        self._recent_failure = (record, time.monotonic(), self._progress())
+        self._recent_failure = (record, clock.monotonic(), self._progress())
         if not record.late and set(record.ranks) & set(self.global_ranks):
             self._write(record)  # now, in case we are killed: this group has lost that rank too
+
+    def _write_cause_of_leaving(self) -> None:
+        # After a failure in this group, the record says why already.
+        if not self.failure and (record := self._record_for_leaving()):
+            self._write(record)
 
     def _record_for_leaving(self) -> _Record | None:
         if self._recent_failure:
             record, when, progress = self._recent_failure
-            if time.monotonic() - when < _RECENT_SECONDS and progress == self._progress():
+            if clock.monotonic() - when < _RECENT_SECONDS and progress == self._progress():
                 return record
         return _Record([self.global_ranks[self.rank]]) if ending_by_exception() else None
 
@@ -330,4 +357,4 @@ class FailureDetector:
 
     def _write(self, record: _Record) -> None:
         if self._processes:
-            self._engine.write_record(msgspec.msgpack.encode(record))
+            self._engine.write_record(record.encode())

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from hashlib import blake2b
 from typing import Any
 
-import shm
-from shm._core import Engine, Request, pieces
+from shm.boundary import Settings
+from shm.core import Engine, Request, pieces, segment_bytes
 from shm.requests import Collective, collective, message
 from zmqdist.errors import DistBackendError, MismatchError
 from zmqdist.process_group import checks
@@ -46,13 +46,11 @@ class HierarchicalCommunicator(Communicator):
         title, seconds = local.detector.title, local.detector.seconds
         detector = FailureDetector(title, rank, global_ranks, [], seconds, weakref.WeakSet())
         super().__init__(detector, local.sizes, None)
-        private = mmap.mmap(-1, shm.board_bytes(1, _UNUSED_BYTES, _UNUSED_BYTES), mmap.MAP_PRIVATE)
-        self.engine = Engine(
-            *(private, rank, global_ranks, self, checks, _UNUSED_BYTES, _UNUSED_BYTES),
-            work_type=Work,
-            oversubscribed=True,  # its waiters wait for other threads, which need the GIL
-            external=True,
-        )
+        # It counts as oversubscribed, since it waits for other threads, which need the GIL.
+        settings = Settings(rank, global_ranks, _UNUSED_BYTES, _UNUSED_BYTES)
+        settings = settings._replace(is_oversubscribed=True, spans_hosts=True)
+        private = mmap.mmap(-1, segment_bytes(settings)[-1], mmap.MAP_PRIVATE)
+        self.engine = Engine(private, settings, self, checks, Work)
         self.all_gather_bytes = self._all_gather_bytes
         self._local = local
         everyone = Connection(PrefixStore("everyone", store), rank, len(global_ranks), seconds)
@@ -127,7 +125,7 @@ class HierarchicalCommunicator(Communicator):
         call = collective(request)
         with self._ending_on_error(call.operation, call):
             if not self._collectives.agree(call.signature, call.balance):
-                description = describe_call(call, self.detector.global_ranks)
+                description = describe_call(call, self.detector.rank, self.detector.global_ranks)
                 return self._mismatch(call.operation, description)
             self._collectives.carry(call, *pieces(request))
         return None

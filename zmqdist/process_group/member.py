@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
+from typing import Any
+
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.process_group.bootstrap import JobContext, bootstrap
 from zmqdist.process_group.options import Options
 from zmqdist.rendezvous.init_method import RendezvousParams
 from zmqdist.store.base import Store
+
+MEMBERS: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionary()
+"""By their keys, for code that knows a group only by a name."""
+_numbers = itertools.count()
 
 
 class Member:
@@ -20,7 +28,8 @@ class Member:
         global_ranks: Each member's rank in the default group, in group order.
         backend: The backend's name, as the user gave it.
         engine: Runs the group's collectives and messages.
-        close: Leaves the group without waiting for pending work. It also runs at exit.
+        routes: Remembers how its object collectives go; see object_exchange.py.
+        close: Leaves the group without waiting for pending collectives. It also runs at exit.
     """
 
     def __init__(
@@ -33,11 +42,15 @@ class Member:
         topic: str,
         job: JobContext | None = None,
         backend: str = "zmqdist",
+        key: str | None = None,
     ) -> None:
         self.rank, self.size, self.global_ranks = params.rank, params.size, global_ranks
         self.name, self.topic, self.options, self.backend = name, topic, options, backend
+        self.routes: dict[object, Any] = {}
         self._hosted_by_rank_0, self._job_name = params.hosted_by_rank_0, params.job
         self.form(job or JobContext(params.store), params.store)
+        self.key = key or str(next(_numbers))
+        MEMBERS[self.key] = self
 
     def form(self, job: JobContext, store: Store) -> None:
         """Join the other members through the store. After `abort`, this may be done again."""

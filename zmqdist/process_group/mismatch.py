@@ -1,19 +1,22 @@
 """Says who passed what, once the ranks have found that their calls differ."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from shm import dtypes
 from shm.dtypes import ELEMENTS, PICKLED
 from shm.requests import Collective, Message
-from zmqdist.base.arrays import as_array, describe
+from zmqdist.base.arrays import as_array, describe, dtype_name
 from zmqdist.errors import MismatchError, name_ranks
 from zmqdist.transports.reduce_op import ReduceOp
 
-_LONGEST = 1000  # every mailbox holds this much
+_LONGEST = 1000  # bytes of one rank's part in the message
 _LABELS = {  # of the two array arguments, and of the root
     "broadcast": ("", "", "src="),
     "all_reduce": ("", "", ""),
+    "scan": ("", "", ""),
     "reduce": ("", "", "dst="),
     "gather": ("outputs=", "input=", "dst="),
     "scatter": ("output=", "inputs=", "src="),
@@ -21,15 +24,19 @@ _LABELS = {  # of the two array arguments, and of the root
 _USUAL_LABELS = ("output=", "input=", "")
 
 
-def describe_call(call: Collective, global_ranks: Sequence[int]) -> bytes:
+def describe_call(call: Collective, rank: int, global_ranks: Sequence[int]) -> bytes:
     """Describe this rank's call. All the ranks' descriptions then go to `collective_mismatch`."""
     *labels, root_label = _LABELS.get(call.operation, _USUAL_LABELS)
     labelled = zip(labels, call.arguments, strict=True)
     shown = [label + _show(value) for label, value in labelled if value is not None]
     if call.op is not None:
         shown.append(f"op={ReduceOp(call.op).name}")
+    if call.scan_sources == rank:
+        shown.append("exclusive=True")
     if call.root is not None:
         shown.append(f"{root_label}{global_ranks[call.root]}")
+    if call.is_from_callback:
+        shown.append("from a callback that races with this group's other calls")
     return f"{call.operation}\0{', '.join(shown)}".encode()[:_LONGEST]
 
 
@@ -60,11 +67,21 @@ def message_mismatch(title: str, receive: Message, sender: int, receiver: int) -
             f"recv on {title}: rank {sender} sent {sent} with tag {receive.tag}, "
             f"so rank {receiver} must receive it with {call}"
         )
-    dtype = ELEMENTS[receive.dtype] if receive.dtype < len(ELEMENTS) else "another dtype"
     return MismatchError(
         f"recv on {title}: rank {sender} sent {receive.size // max(receive.item_size, 1)} elements "
-        f"of {dtype} with tag {receive.tag}, but rank {receiver} expected {_show(receive.array)}"
+        f"of {_sent_dtype(receive)} with tag {receive.tag}, "
+        f"but rank {receiver} expected {_show(receive.array)}"
     )
+
+
+def _sent_dtype(receive: Message) -> str:
+    if receive.dtype < len(ELEMENTS):
+        return ELEMENTS[receive.dtype]
+    with contextlib.suppress(TypeError, ValueError):  # as in `_show`
+        expected = as_array(receive.array, "an array").dtype
+        if dtypes.describe(expected).code == receive.dtype:
+            return dtype_name(expected)
+    return "another dtype"
 
 
 def _show(value: Any) -> str:

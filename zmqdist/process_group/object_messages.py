@@ -1,46 +1,71 @@
-"""Sends a pickled object from one rank to another.
+"""Sends an object from one rank to another.
 
-An object without large arrays is one message, its pickle stream. Any other is a first message with
-its manifest, and then one for each array.
+An object is one message, so it arrives whole or not at all. That holds a plain value in marshal's
+format, or else the pickle stream alone if there are no large arrays, or else a frame.
 """
 
 from __future__ import annotations
 
-import os
-import struct
 from typing import Any
 
 import numpy as np
 
-from zmqdist.process_group.member import Member
-from zmqdist.serialization.manifest import read_manifest, to_parts
-from zmqdist.serialization.pickling import Packed, unpack
+from shm.core import Engine, Request, encode_plain
+from zmqdist.base.arrays import Array
+from zmqdist.serialization import frame
+from zmqdist.serialization.definitions import Receiver
+from zmqdist.serialization.pickling import pack, unpack
 
-LIST_TAG = -1
-"""For `send_object_list`. Users cannot pass a negative tag, and `tag=None` matches none."""
-
-_HAS_MANIFEST = 0  # no pickle stream starts with this byte
-_PREFIX = struct.Struct("<Bq")  # that byte, and the tag of the arrays
+_COPY_SMALLER_BY = 16  # such an array is copied, so that keeping it does not keep the whole message
 
 
-def send(member: Member, packed: Packed, peer: int, tag: int) -> None:
-    if not packed[1]:
-        member.engine.send_bytes(np.frombuffer(packed[0], np.uint8), peer, tag)
-        return
-    manifest, *buffers = to_parts(packed)
-    # A random tag keeps these buffers apart from those that another thread is sending.
-    buffer_tag = LIST_TAG - 1 - int.from_bytes(os.urandom(7), "little")
-    first = _PREFIX.pack(_HAS_MANIFEST, buffer_tag) + manifest.tobytes()
-    member.engine.send_bytes(first, peer, tag)
-    for buffer in buffers:
-        member.engine.send_bytes(buffer, peer, buffer_tag)
+def encode(receiver: Receiver, value: Any) -> Any:
+    """What `Engine.send_object` takes."""
+    if plain := encode_plain(value):
+        return plain
+    packed = pack(value, receiver)
+    return frame.parts_of(packed) if packed[1] else packed[0]
 
 
-def receive(member: Member, peer: int | None, tag: int | None) -> tuple[int, Any]:
-    """The sender's group rank, and its object."""
-    peer, first = member.engine.recv_bytes(peer, tag)
-    if first.data[0] != _HAS_MANIFEST:
-        return peer, unpack(first.data)
-    _, buffer_tag = _PREFIX.unpack_from(first.data)
-    stream, lengths = read_manifest(first[_PREFIX.size :])
-    return peer, unpack(stream, [member.engine.recv_bytes(peer, buffer_tag)[1] for _ in lengths])
+def encode_whole(receiver: Receiver, value: Any) -> bytes:
+    """The same as one copy, which later changes to the value's arrays do not reach."""
+    data = encode(receiver, value)
+    return data if type(data) is bytes else b"".join(data)
+
+
+def decode(received: Any, taken: list[Request]) -> Any:
+    """The object in what `Engine.recv_object` has returned.
+
+    A signal handler may raise at any point until the public function has returned. So that function
+    catches whatever is raised, and passes the list `taken` to `put_back`.
+    """
+    if type(received) is not np.ndarray:
+        return received
+    try:
+        return _unpack(received)
+    except BaseException as error:
+        if not isinstance(error, KeyboardInterrupt) and _is_unreadable(received):
+            taken.clear()
+        raise
+
+
+def put_back(engine: Engine[Any], taken: list[Request]) -> None:
+    while taken:
+        engine.put_back(taken.pop())
+
+
+def _is_unreadable(message: Array) -> bool:
+    """If a signal handler was the cause of an error, a second attempt succeeds."""
+    try:
+        _unpack(message)
+    except BaseException as error:
+        return not isinstance(error, KeyboardInterrupt)
+    return False
+
+
+def _unpack(message: Array) -> Any:
+    if message.data[0] != frame.FIRST_BYTE:
+        return unpack(message.data)
+    stream, buffers = frame.read_frame(message)
+    least = len(message) // _COPY_SMALLER_BY
+    return unpack(stream, [each.copy() if len(each) < least else each for each in buffers])

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import time
+import itertools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from shm._core import Request, pieces
+from shm.core import Engine, Request, pieces
 from shm.requests import Collective, Message, collective, message
-from zmqdist.errors import MismatchError
-from zmqdist.process_group import checks
+from zmqdist.base import clock
+from zmqdist.errors import MismatchError, RanksError, name_ranks
+from zmqdist.process_group import checks, overlap
 from zmqdist.process_group.communicator import Communicator
 from zmqdist.process_group.failure_detector import FailureDetector
 from zmqdist.process_group.mismatch import collective_mismatch, describe_call
 from zmqdist.process_group.work import Work
-from zmqdist.transports.reduce_op import reduction_of
+from zmqdist.transports.reduce_op import reducer_of
 from zmqdist.transports.shm import GroupMemory
 from zmqdist.transports.zmq import ZmqTransport
 
@@ -31,27 +33,47 @@ class SingleHostCommunicator(Communicator):
         detector: FailureDetector,
         zmq: ZmqTransport | None,
         trace: Trace | None,
-        first_round: int,
     ) -> None:
         super().__init__(detector, memory.sizes, trace)
-        self.engine = memory.engine(self, checks, Work, first_round, traced=trace is not None)
+        self.engine = Engine(memory.map(), memory.settings, self, checks, Work)
         self.all_gather_bytes = self.engine.all_gather_bytes
         if self.first_round_limit:
-            self.all_gather_plain = self.engine.all_gather_plain
-        self._memory, self._zmq = memory, zmq
+            self.exchange_plain = self.engine.exchange_plain
+        self._memory, self._zmq, self._is_open = memory, zmq, True
         detector.begin(self.engine, self.engine.end)
 
     def _close_transports(self, flush: bool) -> None:
+        self._is_open = False
         if self._zmq:
             self._zmq.close(flush)
         self._memory.close()
+
+    def _swap(self, string: bytes) -> list[bytes]:
+        """Every rank's string, of any length. Only a hook may call this."""
+        step, strings = self.sizes.mailbox, [b""] * len(self.detector.global_ranks)
+        for start in itertools.count(0, step):
+            parts = self.engine.swap(string[start : start + step])
+            strings = [*map(operator.add, strings, parts)]
+            if max(map(len, parts)) < step:
+                break
+        return strings
 
     # The engine's hooks
 
     def explain(self, request: Request) -> MismatchError:
         call, ranks = collective(request), self.detector.global_ranks
-        descriptions = self.engine.swap(describe_call(call, ranks))
+        descriptions = self._swap(describe_call(call, self.detector.rank, ranks))
         return collective_mismatch(self.detector.name(call), ranks, descriptions)
+
+    def find_overlap(self, request: Request) -> MismatchError | None:
+        call, writes = collective(request), any(map(len, pieces(request)[1]))
+        if not (found := overlap.find_overlap(tuple(self._swap(overlap.places_of(call, writes))))):
+            return None
+        ranks = name_ranks(self.detector.global_ranks[rank] for rank in found)
+        return MismatchError(
+            f"{self.detector.name(call)}: {ranks} passed the same shared memory, and the call "
+            "writes to it; give each rank an output of its own, such as a copy"
+        )
 
     def carry(self, request: Request) -> None:
         assert self._zmq
@@ -59,7 +81,7 @@ class SingleHostCommunicator(Communicator):
         self._zmq.carry(
             *pieces(request),
             call.largest,
-            reduction_of(call),
+            reducer_of(call),
             check=self._payload_check(call),
             next_round=lambda: self.engine.swap(b""),
         )
@@ -98,8 +120,11 @@ class SingleHostCommunicator(Communicator):
             in_flight = not call and waited < _IN_FLIGHT_SECONDS
             if source in detector.gone() and not (in_flight and detector.left_cleanly(source)):
                 detector.blame(request, [source])
-            if waited >= detector.seconds if deadline is None else time.monotonic() >= deadline:
+                detector.raise_if_failed()
+            if waited >= detector.seconds if deadline is None else clock.monotonic() >= deadline:
                 detector.fail(detector.timeout(request, timeout or detector.seconds, [source]))
-            detector.raise_if_failed()
+            # What a live rank has sent is received even after another has failed the group.
+            if not (in_flight and isinstance(detector.failure, RanksError) and self._is_open):
+                detector.raise_if_failed()
 
         return check

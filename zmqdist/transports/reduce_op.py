@@ -1,12 +1,15 @@
-"""The reductions, and what each means in plain numpy."""
+"""The reductions, and how Python applies them to pieces that the engine has not moved."""
+
+from __future__ import annotations
 
 import enum
-import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shm.dtypes import BFLOAT16, ELEMENTS
+from shm import core
+from shm.dtypes import describe, dtype_of
 from shm.requests import Collective
 from zmqdist.base.arrays import Array, dtype_name
 
@@ -16,9 +19,13 @@ class ReduceOp(enum.IntEnum):
 
     Attributes:
         SUM, PRODUCT: For numbers; for bool they mean `or` and `and`. Integers wrap around.
+            SUM is for timedelta64 too.
         AVG: The sum divided by the number of ranks, for floats and complex numbers.
-        MIN, MAX: For bool, integers and floats. A NaN wins, as in numpy.
+        MIN, MAX: For bool, integers, floats, datetime64 and timedelta64. A NaN or a NaT wins, as in
+            numpy.
         BAND, BOR, BXOR: Bitwise and, or and exclusive or, for bool and integers.
+        PREMUL_SUM: Call it with a factor, by which this rank's floats are multiplied before they
+            are added: `ReduceOp.PREMUL_SUM(0.5)`. Each rank may give its own.
     """
 
     SUM = 0
@@ -29,18 +36,20 @@ class ReduceOp(enum.IntEnum):
     BAND = 5
     BOR = 6
     BXOR = 7
+    PREMUL_SUM = 8
+
+    def __call__(self, factor: float) -> Premultiplied:
+        if self is not ReduceOp.PREMUL_SUM:
+            raise TypeError(f"only PREMUL_SUM takes a factor, and this is {self.name}")
+        return Premultiplied(self, float(factor))
 
 
-_FUNCTIONS = {
-    ReduceOp.SUM: np.add,
-    ReduceOp.AVG: np.add,
-    ReduceOp.PRODUCT: np.multiply,
-    ReduceOp.MIN: np.minimum,
-    ReduceOp.MAX: np.maximum,
-    ReduceOp.BAND: np.bitwise_and,
-    ReduceOp.BOR: np.bitwise_or,
-    ReduceOp.BXOR: np.bitwise_xor,
-}
+class Premultiplied(NamedTuple):
+    op: ReduceOp
+    factor: float
+
+
+Op = ReduceOp | Premultiplied | str
 
 
 def to_reduce_op(op: Any) -> ReduceOp:
@@ -59,18 +68,50 @@ def reduction_of(call: Collective) -> tuple[ReduceOp, np.dtype[Any]] | None:
     """The operation and the dtype of a collective's pieces, if it reduces them."""
     if call.op is None:
         return None
-    name = ELEMENTS[call.element]
-    return ReduceOp(call.op), BFLOAT16 if name == "bfloat16" else np.dtype(name)
+    return ReduceOp(call.op), dtype_of(call.element)
+
+
+def identity_of(op: ReduceOp, element: int) -> bytes | None:
+    """The bytes of the element that leaves any other as it is, if there is one."""
+    dtype = dtype_of(element)
+    wide = widen(np.empty(0, np.uint8), dtype).dtype
+    value: Any = 1 if op is ReduceOp.PRODUCT else 0
+    if op is ReduceOp.AVG or (wide.kind in "mM" and op is not ReduceOp.SUM):
+        return None
+    if op is ReduceOp.SUM:
+        return bytes(dtype.itemsize)
+    if op in (ReduceOp.MIN, ReduceOp.MAX):
+        whole = np.iinfo(wide) if wide.kind in "iu" else None
+        least, most = (whole.min, whole.max) if whole else (-np.inf, np.inf)
+        value = most if op is ReduceOp.MIN else least
+        value = op is ReduceOp.MIN if wide.kind == "b" else value
+    elif op is ReduceOp.BAND:
+        value = ~np.zeros((), wide)
+    return narrow(np.full(1, value, wide), dtype).tobytes()
 
 
 def combine(op: ReduceOp, dtype: np.dtype[Any], pieces: list[Array]) -> Array:
-    """Reduce the bytes of each rank's piece in rank order. Half precision is done in float32."""
-    with np.errstate(all="ignore"):
-        values = [widen(piece, dtype) for piece in pieces]
-        result: Array = functools.reduce(_FUNCTIONS[op], values)
-        if op is ReduceOp.AVG:
-            result = result.view(result.real.dtype) / len(pieces)
-        return narrow(result, dtype).view(np.uint8)
+    """Reduce the bytes of each rank's piece in rank order, with the engine's own loops."""
+    result = np.empty(len(pieces[0]), np.uint8)
+    if not core.reduce(op, describe(dtype).element, result, np.concatenate(pieces)):
+        raise meaningless(op, dtype)
+    return result
+
+
+def reducer_of(call: Collective) -> Callable[[Array, list[Array]], None] | None:
+    """If the call reduces: a function that fills this rank's output from all the ranks' pieces."""
+    if not (reduction := reduction_of(call)):
+        return None
+
+    def fill(output: Array, pieces: list[Array]) -> None:
+        if sources := pieces[: call.scan_sources]:
+            output[:] = combine(*reduction, sources)
+
+    return fill
+
+
+def meaningless(op: int, dtype: np.dtype[Any]) -> TypeError:
+    return TypeError(f"ReduceOp.{ReduceOp(op).name} has no meaning for {dtype_name(dtype)}")
 
 
 def _is_bfloat16(dtype: np.dtype[Any]) -> bool:

@@ -1,6 +1,6 @@
 """The table that picks a transport, and every tuned size that Python uses.
 
-The sizes that are compiled into the engine are in shm/csrc/core/tuning.h. bench/sweep.py times the
+The sizes that are compiled into the engine are in shm/csrc/base/tuning.h. bench/sweep.py times the
 alternatives for those in `Sizes`.
 
 | The largest piece of a call    | Transport |
@@ -17,7 +17,9 @@ Where each peer gets a different piece, they share the mailbox, so its limit is 
 number. The engine makes the two comparisons, to keep Python out of small calls.
 """
 
+import itertools
 import sys
+from collections.abc import Sequence
 
 import msgspec
 
@@ -46,13 +48,15 @@ _SUBGROUP_BUDGET = 2 * MIB
 _LEAST_BUDGET = 128 * KIB
 _BUDGET_IS_FOR_RANKS = 64  # a larger group's budget grows with its ranks
 
+_WIDE_SHARE, _WIDEST_SLOT = 32 * KIB, 4 * MIB
+
 SMALL_GROUP = 8
 """Up to this many ranks, every pair's eager ring is reserved when the group forms."""
 _TREE_FROM_RANKS, _FAN_IN = 33, 8
 
 
 class Sizes(msgspec.Struct, frozen=True):
-    """In bytes, except `fan_in`. Rank 0 chooses them for the whole group."""
+    """In bytes, except for two counts. Rank 0 chooses them for the whole group."""
 
     zmq_below: int
     mailbox: int
@@ -60,6 +64,10 @@ class Sizes(msgspec.Struct, frozen=True):
     """A chunk: the most that a rank stages in one round."""
     slice_from: int
     """From here on each rank reduces only a slice of each chunk."""
+    wide_slot: int
+    """What a large call uses instead, if it can have the slots that the job's groups share."""
+    ranks_per_node: int
+    """0 unless the ranks lie on several NUMA nodes, in runs of this length."""
     stream_from: int
     """A call whose inputs and outputs add up to this much writes its outputs past the cache."""
     direct_from: int
@@ -86,10 +94,30 @@ def budget_for(ranks: int, earlier_groups: int, free: int) -> int:
     return min(max(share, _LEAST_BUDGET) * max(1, ranks // _BUDGET_IS_FOR_RANKS), free // 4)
 
 
+def wide_slot_for(ranks: int, most: int) -> int:
+    """A slot is divided among the ranks, and a share should not be so small that rounds show."""
+    return _power_of_two(max(ranks * _WIDE_SHARE, _chunk()), 4 * KIB, min(most, _WIDEST_SLOT))
+
+
+def most_for_wide_slots(ranks: int, free: int) -> int:
+    return free // 4 // (2 * ranks)
+
+
+def ranks_per_node(nodes: Sequence[int | None]) -> int:
+    """From each rank's NUMA node, which is None if it may run on several."""
+    runs = [len(list(run)) for _, run in itertools.groupby(nodes)]
+    is_regular = None not in nodes and len(runs) > 1 and len(set(runs)) == 1
+    return runs[0] if is_regular and runs[0] > 1 else 0
+
+
+def _chunk() -> int:
+    """A chunk's source, slot and target should fit in the core's own cache together, unless that
+    makes it so small that the rounds between chunks begin to show."""
+    return max(cache_bytes(2) // 3, 256 * KIB)
+
+
 def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
-    # A chunk's source, slot and target should fit in the core's own cache together, unless that
-    # makes it so small that the rounds between chunks begin to show.
-    chunk = max(cache_bytes(2) // 3, 256 * KIB)
+    chunk = _chunk()
     slot = _power_of_two(budget // (2 * ranks), max(4 * KIB, 64 * ranks), chunk)
     has_tree = ranks >= _TREE_FROM_RANKS
     pairs = ranks * min(ranks, SMALL_GROUP)  # in a larger group, most pairs never talk
@@ -99,6 +127,8 @@ def sizes_for(ranks: int, threshold: int, budget: int) -> Sizes:
         zmq_below=min(threshold, ALWAYS),
         mailbox=_power_of_two(slot // 8, 1 * KIB, 8 * KIB),
         slot=slot,
+        wide_slot=0,
+        ranks_per_node=0,
         # Slices cost a round more, and save reading every rank's whole chunk.
         slice_from=1 if has_tree else 2 * chunk // max(1, ranks - 1) ** 2,
         direct_from=32 * KIB,

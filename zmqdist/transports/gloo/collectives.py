@@ -6,18 +6,18 @@ Each host's first rank is its leader, and exchanges the host's data with the oth
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from shm._core import Engine
+from shm.core import Engine
 from shm.requests import Collective
+from zmqdist.base import clock
 from zmqdist.base.arrays import Array, bytes_of
 from zmqdist.store.base import Store
 from zmqdist.transports.gloo.connection import Connection
-from zmqdist.transports.reduce_op import ReduceOp, combine, narrow, reduction_of, widen
+from zmqdist.transports.reduce_op import ReduceOp, combine, narrow, reducer_of, reduction_of, widen
 
 _GLOO_SUMS = {np.dtype(name) for name in ("float32", "float64", "int32", "int64")}
 _LEADER = 0
@@ -69,12 +69,13 @@ class HierarchicalCollectives:
         elif call.operation == "all_reduce":
             assert reduction
             self._all_reduce(own, *reduction)
+            receives[self._rank][:] = own  # which is a copy if it has been multiplied
         elif call.operation in ("all_gather", "all_gather_single"):
             _fill(receives, self._all_gather(own, [len(piece) for piece in receives]))
-        elif reduction:
+        elif reducer := reducer_of(call):
             output = receives[self._rank]
             parts = self._everyone.all_to_all(sends, [len(output)] * len(sends))
-            output[:] = combine(*reduction, parts)
+            reducer(output, parts)
         elif call.operation != "barrier":
             _fill(receives, self._everyone.all_to_all(sends, [len(piece) for piece in receives]))
 
@@ -108,7 +109,7 @@ class HierarchicalCollectives:
 
     def _all_reduce(self, data: Array, op: ReduceOp, dtype: np.dtype[Any]) -> None:
         values = widen(data, dtype)
-        step = ReduceOp.SUM if op is ReduceOp.AVG else op
+        step = ReduceOp.SUM if op in (ReduceOp.AVG, ReduceOp.PREMUL_SUM) else op
         self._local.reduce(values, step, None, _LEADER, *self._options())
         if self._leaders and values.size:
             real = values.view(values.real.dtype)
@@ -127,7 +128,9 @@ class HierarchicalCollectives:
     def _options(self) -> tuple[bool, float | None]:
         """`async_op` and the timeout, for a call to the local engine."""
         deadline = self._everyone.deadline
-        return False, None if deadline is None else round(max(deadline - time.monotonic(), 1e-3), 3)
+        return False, None if deadline is None else round(
+            max(deadline - clock.monotonic(), 1e-3), 3
+        )
 
     def _connections(self) -> list[Connection]:
         return [self._everyone, self._leaders] if self._leaders else [self._everyone]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed
 
+from zmqdist.base import clock
 from zmqdist.base.arrays import Array
 from zmqdist.store.base import Store
 
@@ -23,7 +23,7 @@ class GlooError(Exception):
     """Whatever gloo raised. It knows addresses, not ranks."""
 
 
-class _StoreForTorch(torch._C._distributed_c10d.Store):
+class _StoreForTorch(torch.distributed.Store):  # type: ignore[name-defined,misc]
     """As much of a store as gloo needs to connect."""
 
     def __init__(self, store: Store) -> None:
@@ -97,7 +97,9 @@ class Connection:
             raise GlooError(str(error)) from None
 
     def _finish(self, work: Any) -> None:
-        _wait(work, _LONGEST_SECONDS if self.deadline is None else self.deadline - time.monotonic())
+        _wait(
+            work, _LONGEST_SECONDS if self.deadline is None else self.deadline - clock.monotonic()
+        )
 
 
 def _wait(work: Any, seconds: float) -> None:

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from shm._core import Engine, Request
+from shm.core import Engine, Request
 from shm.requests import Message
 from zmqdist.base.arrays import Array, bytes_of
+from zmqdist.host.threads import Daemon
 from zmqdist.transports.gloo.connection import Connection, GlooError
 
 _HEADER = np.dtype([("tag", "<i8"), ("dtype", "<u8"), ("item_size", "<u8"), ("size", "<u8")])
@@ -94,6 +95,6 @@ class GlooMessages:
 
 def _start(function: Callable[..., None], *arguments: object) -> threading.Thread:
     """As a daemon, or a peer that never listens would keep this process from exiting."""
-    thread = threading.Thread(target=function, args=arguments, name="zmqdist-gloo", daemon=True)
+    thread = Daemon("zmqdist-gloo", lambda: function(*arguments))
     thread.start()
     return thread
