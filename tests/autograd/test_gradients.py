@@ -1,15 +1,19 @@
 import random
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.autograd import WORKERS
+from tests.forking import held_by_another_thread, in_a_child
 from tests.rpc.workers import current_agent, leftovers, on_mortal_workers, on_workers, vanish
 from zmqdist import PeerFailedError, rpc
 
 torch = pytest.importorskip("torch")
 
 from zmqdist import autograd  # noqa: E402
+from zmqdist.autograd import leaves  # noqa: E402
 from zmqdist.optim import DistributedOptimizer  # noqa: E402
 
 
@@ -87,7 +91,7 @@ def test_random_graphs_cut_across_three_workers_match_local_autograd():
             check_random_graph(seed)
         assert not leftovers(range(3))
 
-    on_workers(3, check)
+    on_workers(WORKERS, check)
 
 
 def test_contexts_paths_and_mistakes():
@@ -138,7 +142,7 @@ def test_contexts_paths_and_mistakes():
         mistakes_are_named()
         assert not leftovers([0, 1])
 
-    on_workers(2, check)
+    on_workers(WORKERS, check)
 
 
 def test_the_distributed_optimizer_takes_the_steps_of_a_local_one():
@@ -159,7 +163,7 @@ def test_the_distributed_optimizer_takes_the_steps_of_a_local_one():
         with pytest.raises(ValueError, match="learning rate"):
             DistributedOptimizer(torch.optim.SGD, rrefs, lr=-1)
 
-    on_workers(3, check)
+    on_workers(WORKERS, check)
 
 
 def scale_inside(nested):
@@ -171,7 +175,7 @@ def test_tensors_at_any_depth_arrive_private_by_loan_and_carry_gradients():
         leaves = [torch.arange(float(n)).requires_grad_() for n in (5, 2**18)]
         with autograd.context() as context_id:
             answer = rpc.rpc_sync(1, scale_inside, ({"deep": [leaves]},))
-            assert current_agent().workers.peers[1].borrower._leases
+            assert any(m.views for m in current_agent().workers.peers[1].borrower._mapped.values())
             autograd.backward(context_id, [each.square().sum() for (each,) in answer["scaled"]])
             for leaf in leaves:
                 torch.testing.assert_close(autograd.get_gradients(context_id)[leaf], 18 * leaf)
@@ -184,7 +188,7 @@ def test_tensors_at_any_depth_arrive_private_by_loan_and_carry_gradients():
         del answer, echoed
         assert not leftovers([0, 1])
 
-    on_workers(2, check)
+    on_workers(WORKERS, check)
 
 
 def open_a_context_and_vanish():
@@ -193,6 +197,7 @@ def open_a_context_and_vanish():
         vanish()
 
 
+@pytest.mark.slow
 def test_a_context_is_freed_beyond_a_worker_that_dies_and_when_its_creator_dies():
     def check():
         with autograd.context():
@@ -205,3 +210,26 @@ def test_a_context_is_freed_beyond_a_worker_that_dies_and_when_its_creator_dies(
         assert not leftovers([0, 3])
 
     on_mortal_workers(4, check)
+
+
+def test_a_child_does_not_wait_for_a_leaf_that_a_thread_of_its_parent_has():
+    leaf = torch.ones(1, requires_grad=True)
+
+    def child():
+        with leaves.grads_replaced([leaf], {}):
+            pass
+
+    with (
+        held_by_another_thread(leaves.grads_replaced([leaf], {})),
+        held_by_another_thread(leaves._released),
+    ):
+        in_a_child(child)
+
+
+def test_a_trace_never_leaves_out_a_call_that_takes_a_tensor():
+    def check():
+        with warnings.catch_warnings(), pytest.raises(RuntimeError, match="cannot record an RPC"):
+            warnings.simplefilter("ignore")  # torch means to retire this tracer
+            torch.jit.trace(lambda x: x + rpc.rpc_sync(0, torch.neg, (x,)), torch.ones(2))
+
+    on_workers(WORKERS, check)

@@ -190,6 +190,7 @@ def forget_replica():
     replicas.clear()
 
 
+@pytest.mark.slow
 def test_hooks_and_ddp_see_the_gradients_of_one_process(tmp_path):
     checks = [
         hooks_run_once_on_the_whole_gradient,

@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from tests.autograd import WORKERS
 from tests.rpc.workers import leftovers, on_workers
 from zmqdist import rpc
 
@@ -67,10 +68,11 @@ def leaks(size, iterations, plant=lambda: None):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("iterations", [100, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("iterations", [100, 10_000])
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_training_leaves_nothing_behind(size, iterations):
-    assert on_workers(size, leaks, size, iterations) == set()
+    assert on_workers(WORKERS, leaks, size, iterations) == set()
 
 
 PLANTS = {
@@ -85,11 +87,12 @@ PLANTS = {
 }
 
 
+@pytest.mark.slow
 def test_a_planted_leak_fails_each_check():
     def check():
         return leaks(1, 30, lambda: [plant() for plant in PLANTS.values()])
 
-    assert on_workers(1, check) == set(PLANTS)
+    assert on_workers(WORKERS, check) == set(PLANTS)
 
 
 def under_leak_sanitizer(plant):

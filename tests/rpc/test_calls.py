@@ -324,14 +324,28 @@ def test_futures_chain_can_be_awaited_and_can_answer_calls():
     on_workers(2, check, threads=1)
 
 
+held = []
+
+
+def interrupt_and_stay(caller):
+    held.append(released := threading.Event())
+    time.sleep(0.1)  # so that the caller is asleep by then
+    os.kill(caller, signal.SIGINT)
+    released.wait(30)
+    held.remove(released)
+
+
+def release():
+    """Whether a handler was still there."""
+    return [released.set() for released in held.copy()] != []
+
+
 def test_ctrl_c_interrupts_a_call_and_the_next_gets_its_own_answer():
     def check():
         for call in (rpc.rpc_sync, lambda *a: rpc.rpc_async(*a).wait()):
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-            start = time.monotonic()
             with pytest.raises(KeyboardInterrupt):
-                call(1, time.sleep, (2,))
-            assert time.monotonic() - start < 1.5
+                call(1, interrupt_and_stay, (os.getpid(),))
+            assert rpc.rpc_sync(1, release)
             assert rpc.rpc_sync(1, abs, (-7,)) == 7
 
     on_workers(2, check)

@@ -3,8 +3,8 @@ import pickle
 
 import pytest
 
-from zmqdist.rpc.core import exceptions
-from zmqdist.rpc.error_classes import also_as
+from zmqdist.base.error_classes import also_as
+from zmqdist.serialization import exceptions
 
 
 class KeywordError(Exception):
@@ -36,7 +36,7 @@ def test_an_error_keeps_both_classes_and_its_fields_from_worker_to_worker(error)
         assert str(error) in str(both)
         for field in ("errno", "filename", "reason", "code"):
             assert getattr(both, field, None) == getattr(error, field, None)
-        both = exceptions.rebuild(exceptions.describe(both, f"worker {hop}", True))
+        both = exceptions.rebuild(exceptions.describe(both, f"worker {hop}"))
 
 
 def test_plain_pickle_keeps_both_classes():

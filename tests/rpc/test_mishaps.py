@@ -9,19 +9,22 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import zmqdist as dist
 from tests.failures.sandbox import can_mount, sandbox, with_own_shm
+from tests.jobs import on_ranks
 from tests.polling import eventually
 from tests.rpc.workers import current_agent, leftovers, on_mortal_workers, on_workers, vanish
 from zmqdist import rpc
 from zmqdist.rpc.agent.messages import decode_header
 from zmqdist.rpc.core.termination import TerminationDetector
 from zmqdist.rpc.rref import context
-from zmqdist.wire import channels
+from zmqdist.wire import channels, reactor, req_client
 
 shelf, held_back = [], []
 
@@ -126,7 +129,9 @@ def test_a_failed_call_keeps_none_of_its_arguments():
 
 def test_shutdown_fails_futures_whose_replies_it_had_not_got_round_to(solo):
     add, waiting = solo.pool.add, []
-    solo.pool.add = lambda job, depth=-1: add(job, depth) if depth >= 0 else waiting.append(job)
+    solo.pool.add = lambda job, depth=-1, *_, **__: (
+        add(job, depth) if depth >= 0 else waiting.append(job)
+    )
     first, second = (rpc.rpc_async(0, abs, (n,)) for n in (1, 2))
     chained = first.then(lambda _: second._await(5))
     eventually(lambda: solo.pool.finished == 2)
@@ -166,19 +171,51 @@ def test_ctrl_c_between_the_frames_of_a_call_spoils_no_other(solo, monkeypatch, 
 
 def test_a_call_that_gets_no_socket_leaves_nothing_for_shutdown_to_wait_for():
     def check():
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        rpc.rpc_sync(0, abs, (1,))
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 16, limits[1])
-        )
-        try:
-            with pytest.raises(Exception, match="open files"):
-                rpc.rpc_sync(1, id, (rpc.RRef(1),))
-        finally:
-            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="open files"):
+            patch.setattr(req_client, "new_socket", Mock(side_effect=OSError("many open files")))
+            rpc.rpc_sync(1, id, (rpc.RRef(1),))
         assert not leftovers([0, 1])
 
     on_workers(2, check)
+
+
+@contextlib.contextmanager
+def without_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def call_while_one_has_no_descriptors():
+    rank = dist.get_rank()
+    dist.barrier()  # which is imported on first use
+    rpc.init_rpc(f"worker{rank}")
+    with without_descriptors() if rank == 1 else contextlib.nullcontext():
+        dist.barrier()
+        assert rpc.rpc_async(1 - rank, abs, (-1,)).wait() == 1
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda _: rpc.rpc_sync(1 - rank, time.sleep, (0.03,)), range(3)))
+        dist.barrier()
+    assert rpc.rpc_sync(1 - rank, abs, (-2,)) == 2
+    rpc.shutdown()
+
+
+def test_a_worker_that_is_out_of_descriptors_serves_and_makes_its_first_calls():
+    on_ranks(2, call_while_one_has_no_descriptors)
+
+
+def start_although_one_cannot_connect():
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="no sockets"):
+        if dist.get_rank() == 1:
+            patch.setattr(reactor, "Dealer", Mock(side_effect=OSError("no sockets")))
+        rpc.init_rpc(f"worker{dist.get_rank()}")
+
+
+def test_a_worker_that_cannot_connect_fails_init_rpc_on_all():
+    on_ranks(2, start_although_one_cannot_connect)
 
 
 went_on = threading.Event()
@@ -245,7 +282,8 @@ def test_arrays_pass_through_a_dev_shm_that_is_small_and_then_full(tmp_path, mon
         rpc.init_rpc(f"worker{RANK}")
         if RANK == 0:
             kept = negate_all()
-            assert current_agent.value.workers.peers[1].borrower._leases
+            borrowed = current_agent.value.workers.peers[1].borrower._mapped
+            assert any(segment.views for segment in borrowed.values())
             with open("/dev/shm/filler", "wb", buffering=0) as file, contextlib.suppress(OSError):
                 while True:
                     file.write(bytes(4096))

@@ -4,6 +4,7 @@ import sys
 
 PROGRAM = """
 import gc
+from zmqdist.serialization.definitions import PEER
 from zmqdist.serialization.pickling import pack
 
 class Temporary:
@@ -15,7 +16,7 @@ class Sent:
         return list, ([Temporary() for _ in range(3)],)
 
 gc.freeze()
-pack([Sent(), Sent()], True)
+pack([Sent(), Sent()], PEER)
 """
 
 

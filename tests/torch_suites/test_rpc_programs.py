@@ -182,5 +182,6 @@ def worker(folder):
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.filterwarnings("ignore:You are using a Backend")  # torch's own init_rpc says so
 def test_a_program_for_torchs_rpc_behaves_the_same_on_ours(tmp_path):
     dist.launch(worker, 2, (tmp_path,), timeout=100)

@@ -7,7 +7,6 @@ arrives.
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +17,7 @@ from zmqdist.autograd.leaves import Totals
 from zmqdist.autograd.passes import backward
 from zmqdist.base.futures import Future
 from zmqdist.rpc.agent.agent import Agent, current_agent
+from zmqdist.rpc.core import reentry
 from zmqdist.rpc.core.future import Future as RpcFuture
 from zmqdist.rpc.core.scope import CloseScope, current_scope
 from zmqdist.rpc.rref.table import Id
@@ -33,7 +33,6 @@ class Context:
         self.totals: dict[Id, Totals] = {}
         """For each backward pass that is under way."""
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
-        self.lock = threading.Lock()
         self._callees: set[int] = set()
         self._open_calls = 0
 
@@ -50,12 +49,12 @@ class Context:
         backward(self.id, [root])
 
     def call_begins(self, worker: int) -> None:
-        with self.lock:
+        with reentry.lock:
             self._callees.add(worker)
             self._open_calls += 1
 
     def call_ends(self) -> None:
-        with self.lock:
+        with reentry.lock:
             self._open_calls -= 1
             due = self.closed and not self._open_calls
         if due:
@@ -67,7 +66,7 @@ class Context:
         If calls are still open, the callees are told only after the last one has ended. A late call
         would otherwise make its callee's part again.
         """
-        with self.lock:
+        with reentry.lock:
             self.closed = True
             self.agent.scopes.pop(self.id, None)
             parts = self.graph, self.totals, self.gradients
@@ -77,7 +76,7 @@ class Context:
         return self._close_callees() if due else None
 
     def _close_callees(self) -> Future[None]:
-        with self.lock:
+        with reentry.lock:
             callees, self._callees = self._callees, set()
         done: RpcFuture[None] = RpcFuture()
 
@@ -149,6 +148,7 @@ def context() -> Iterator[int]:
         tensor([3., 3.])
     """
     agent = current_agent.require()
+    agent.client.refuse_if_stopped()
     outer = current_scope.get()
     if outer and not outer.closed:
         raise RuntimeError("this thread is inside an autograd context already")

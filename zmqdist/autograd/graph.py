@@ -6,7 +6,7 @@ and the receiver gets a new leaf that remembers the crossing.
 
 from __future__ import annotations
 
-import threading
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from zmqdist.autograd.leaves import Totals, add_up, gradients_without_hooks
+from zmqdist.private.torch import ACCUMULATOR, DDP_OUTPUT
 
 Crossing = tuple[int, int, int]
 """Its depth, the rank that sent the tensor, and the tensor's number there.
@@ -23,8 +24,6 @@ of the deepest crossing that it was computed from.
 """
 Gradients = dict[Crossing, torch.Tensor]
 
-_ACCUMULATOR = "torch::autograd::AccumulateGrad"
-_DDP_OUTPUT = "_DDPSinkBackward"
 _CAME_BY_RPC = "_came_by_rpc"
 
 
@@ -38,7 +37,6 @@ class Start(NamedTuple):
     That leaves only the instant in which the accumulator is freed; see docs/rpc.md."""
     leaves: list[torch.Tensor]
     ddp_outputs: list[Any]
-    """The nodes that `DistributedDataParallel` has put after its module's output."""
 
     @classmethod
     def at(cls, tensor: torch.Tensor) -> Start:
@@ -48,11 +46,10 @@ class Start(NamedTuple):
         seen = {None, *stack}
         while stack:
             node = stack.pop()
-            name = node.name()
-            if name == _ACCUMULATOR:
+            if type(node) is ACCUMULATOR:
                 start.leaves.append(node.variable)
                 continue
-            if name == _DDP_OUTPUT:
+            if type(node) is DDP_OUTPUT:
                 start.ddp_outputs.append(node)
             for earlier, _ in node.next_functions:
                 if earlier not in seen:
@@ -74,16 +71,16 @@ def _edge_of(tensor: torch.Tensor) -> tuple[GradientEdge, Any]:
 class LocalGraph:
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._lock = threading.Lock()
-        self._sent: list[Start] = []
+        self._numbers = itertools.count()
+        self._sent: dict[int, Start] = {}
         self._received: dict[torch.Tensor, Crossing] = {}
 
     def send(self, tensor: torch.Tensor) -> Crossing:
         start, received = Start.at(tensor), self._received
         depth = 1 + max((received[leaf][0] for leaf in start.leaves if leaf in received), default=0)
-        with self._lock:
-            self._sent.append(start)
-            return depth, self._rank, len(self._sent) - 1
+        number = next(self._numbers)
+        self._sent[number] = start
+        return depth, self._rank, number
 
     def receive(self, leaf: torch.Tensor, crossing: Crossing) -> None:
         self._received[leaf] = crossing
@@ -105,7 +102,7 @@ class LocalGraph:
             if not start.edge.node:  # a view that was made under `no_grad`
                 continue
             totals.expect_ddp(start.ddp_outputs)
-            if start.edge.node.name() == _ACCUMULATOR and start.leaves[0] not in received:
+            if type(start.edge.node) is ACCUMULATOR and start.leaves[0] not in received:
                 reached.append((start.leaves[0], gradient))  # a leaf that was sent as it is
             else:
                 edges.append(start.edge)

@@ -9,6 +9,7 @@ torch's own gradient accumulators. Those write to `grad`, which is also where th
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-_engine: Any = torch.autograd.Variable._execution_engine
+from zmqdist.private.torch import hooks_of, run_backward, take_over_ddp
 
 
 def _run_engine(
@@ -25,12 +26,9 @@ def _run_engine(
     gradients: Iterable[Tensor],
     wanted: Sequence[Tensor] = (),
 ) -> Any:
-    """`autograd.grad` for the `wanted` leaves, keeping the graph, or with none `autograd.backward`.
-
-    Those two spend longer on checking their arguments than the engine does on a small graph.
-    """
+    """`autograd.grad` for the `wanted` leaves, keeping the graph, or with none `backward`."""
     keep_graph, create_graph = bool(wanted), False
-    return _engine.run_backward(
+    return run_backward(
         tuple(roots),
         tuple(gradients),
         keep_graph,
@@ -56,14 +54,13 @@ class Totals:
         """Call this before descending through the nodes that DDP puts after a module's output.
 
         With `find_unused_parameters`, DDP writes gradients for parameters that this pass does not
-        reach. With `static_graph`, the node has the first step's gradients averaged when torch's
-        engine returns, which would be before they have been accumulated.
+        reach. With `static_graph`, it must not average gradients before they are accumulated.
         """
-        for ddp in filter(None, (node.ddp_weakref() for node in outputs)):
-            self._ddp_parameters.update((p, None) for p in ddp.parameters() if p.requires_grad)
-            if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued:
-                ddp._static_graph_delay_allreduce_enqueued = True
-                self._ddp_callbacks.append(ddp.reducer._delay_all_reduce)
+        for ddp, callback in map(take_over_ddp, outputs):
+            if ddp:
+                self._ddp_parameters.update((p, None) for p in ddp.parameters() if p.requires_grad)
+            if callback:
+                self._ddp_callbacks.append(callback)
 
     def accumulate_into(self, context_gradients: dict[Tensor, Tensor]) -> None:
         reached = [leaf for leaf in self.gradients if leaf.requires_grad]
@@ -139,7 +136,7 @@ def gradients_without_hooks(
 ) -> list[tuple[Tensor, Tensor]]:
     """The leaves that get a gradient, each with it. Those in `hooks_later` run no hook."""
     for leaf in hooks_later:
-        hooks = leaf._backward_hooks or {}
+        hooks = hooks_of(leaf) or {}
         for key, hook in list(hooks.items()):
             if not isinstance(hook, _SkippableHook):
                 hooks[key] = _SkippableHook(hook)
@@ -156,6 +153,16 @@ def gradients_without_hooks(
 _released = threading.Condition()
 _holders: dict[Tensor, int] = {}
 """The leaves whose `grad` has been replaced, and the thread that has replaced it."""
+
+
+def _forget_holders_in_child() -> None:
+    """The threads that would release their leaves, or the lock, have stayed with the parent."""
+    global _released
+    _released = threading.Condition()
+    _holders.clear()
+
+
+os.register_at_fork(after_in_child=_forget_holders_in_child)
 
 
 @contextlib.contextmanager

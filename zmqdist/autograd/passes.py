@@ -17,10 +17,10 @@ import torch
 
 from zmqdist.autograd.graph import Gradients, Start
 from zmqdist.autograd.leaves import Totals, add_up
+from zmqdist.base.error_classes import also_as
 from zmqdist.base.futures import wait_all
 from zmqdist.rpc.agent.agent import Agent, current_agent
 from zmqdist.rpc.core.scope import current_scope
-from zmqdist.rpc.error_classes import also_as
 from zmqdist.rpc.rref.table import Id
 
 Answer = tuple[Gradients, bool]

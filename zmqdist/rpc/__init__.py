@@ -8,9 +8,8 @@ legacy.py         the names from torch's first RPC release
 api.py            the public functions
 agent/            sends and serves calls
 rref/             remote references
-core/             workers, threads, futures, exceptions and control messages
+core/             workers, threads, futures and control messages
 functions.py      the public `async_execution`
-error_classes.py  lets an error be caught by the class that torch raises, too
 constants.py      the public defaults
 """
 

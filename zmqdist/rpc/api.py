@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import select
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from zmqdist.api import groups
 from zmqdist.base.units import Timeout, to_seconds
-from zmqdist.host.threads import threads_are_green
+from zmqdist.host.threads import refuse_if_patched
 from zmqdist.rendezvous.init_method import resolve_init_method
 from zmqdist.rpc.agent.agent import Agent, current_agent
-from zmqdist.rpc.core import thread_pool
+from zmqdist.rpc.core import reentry, thread_pool
 from zmqdist.rpc.core.future import Future
 from zmqdist.rpc.core.options import RpcBackendOptions, check_backend
 from zmqdist.rpc.core.workers import WorkerInfo, check_name
@@ -59,10 +58,7 @@ def init_rpc(
     """
     if current_agent.value:
         raise RuntimeError("RPC is already initialized; call shutdown() first")
-    if threads_are_green() or not hasattr(select, "epoll"):
-        raise RuntimeError(
-            "RPC needs real threads and epoll; call gevent's patch_all(thread=False, select=False)"
-        )
+    refuse_if_patched("RPC", "thread", "select")
     check_name(name)
     check_backend(backend)
     options = rpc_backend_options or RpcBackendOptions()
@@ -106,9 +102,10 @@ def shutdown(graceful: bool = True, timeout: Timeout = 0) -> None:
         RuntimeError: RPC is not running, or a handler asked for a graceful shutdown.
     """
     agent, seconds = current_agent.require(), to_seconds(timeout)
-    agent.client.refuse_if_nested()
     if graceful:
-        refuse_in_handler()
+        refuse_inside_a_call(agent)
+    elif reentry.is_reentered():
+        raise reentry.refusal()
     try:
         if graceful:
             agent.termination.wait(seconds)
@@ -116,7 +113,10 @@ def shutdown(graceful: bool = True, timeout: Timeout = 0) -> None:
         agent.close()
 
 
-def refuse_in_handler() -> None:
+def refuse_inside_a_call(agent: Agent) -> None:
+    """Refuse to wait for all calls to end where one of them would be waiting for the caller."""
+    if reentry.is_reentered() or agent.client.calls.depend_on_this_thread():
+        raise reentry.refusal()
     if thread_pool.is_serving():
         raise RuntimeError("a handler cannot wait for all calls to end, since it is a call itself")
 

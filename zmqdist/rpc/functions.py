@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from zmqdist.rpc.error_classes import also_as
+from zmqdist.base.error_classes import also_as
 
 __all__ = ["async_execution"]
 

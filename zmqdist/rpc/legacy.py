@@ -60,7 +60,7 @@ def sync_rpc() -> None:
         RuntimeError: RPC is not running, or a handler made this call.
     """
     agent = current_agent.require()
-    api.refuse_in_handler()
+    api.refuse_inside_a_call(agent)
     agent.termination.wait(math.inf)
 
 

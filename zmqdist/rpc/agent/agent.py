@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-import time
 
+from zmqdist.base import clock
 from zmqdist.base.units import to_seconds
 from zmqdist.diagnostics import trace
 from zmqdist.host.lifetime import Closer, Stage
@@ -12,8 +12,10 @@ from zmqdist.rendezvous.init_method import RendezvousParams
 from zmqdist.rpc.agent.client import Client
 from zmqdist.rpc.agent.housekeeping import Housekeeping
 from zmqdist.rpc.agent.server import Server
+from zmqdist.rpc.core import reentry
 from zmqdist.rpc.core.control import Dispatcher
-from zmqdist.rpc.core.current import Current, not_initialized
+from zmqdist.rpc.core.current import Current, inherited, not_initialized
+from zmqdist.rpc.core.future import Future
 from zmqdist.rpc.core.options import RpcBackendOptions
 from zmqdist.rpc.core.termination import TerminationDetector
 from zmqdist.rpc.core.thread_pool import ThreadPool
@@ -33,7 +35,7 @@ class Agent:
         tracer, endpoint = trace.current(), endpoints.private()
         self.reactor = Reactor(endpoint)
         try:
-            self.workers = workers = Workers(params, name, endpoint, seconds)
+            self.workers = workers = Workers(params, name, endpoint, self.reactor, seconds)
         except BaseException:
             self.reactor.close()
             raise
@@ -48,12 +50,16 @@ class Agent:
         self._housekeeping = Housekeeping(
             workers, pool, client.calls, self.rrefs, self.scopes, self.termination
         )
+        self._trace = tracer
+        self._check = self._needs_this_thread  # one object, which `Current.clear` can recognize
         self._closer = Closer(self, Stage.GROUPS, self._close, self._disown)
 
     def start(self) -> None:
         """Become this process's agent, and begin to serve calls."""
-        current_agent.value, current_context.value = self, self.rrefs
-        self.pool.start(self._listen)
+        with reentry.needing_this_thread():
+            reentry.current_check.value = self._check
+            current_agent.value, current_context.value = self, self.rrefs
+            self.pool.start(self._listen)
 
     def close(self) -> None:
         try:
@@ -71,9 +77,17 @@ class Agent:
             "loans": sum(peer.lender.outstanding() for peer in self.workers.peers),
         }
 
+    def _needs_this_thread(self) -> bool:
+        return (
+            self.reactor.is_in_use()
+            or self.pool.is_starting_this_thread()
+            or (self._trace is not None and self._trace.is_in_use())
+        )
+
     def _listen(self, wait: bool, take_requests: bool) -> None:
         """The thread pool's leader calls this whenever it has no task."""
-        seconds = self._housekeeping.due_at - time.monotonic()
+        self.client.send_postponed()
+        seconds = self._housekeeping.due_at - clock.monotonic()
         if seconds <= 0:
             self._housekeeping.tick()
         on_request = self.on_request if take_requests else None
@@ -81,10 +95,13 @@ class Agent:
 
     def _close(self) -> None:
         self.client.refusal = not_initialized
-        self.pool.stop(_CLOSING_SECONDS)
-        self.reactor.close()
-        self.client.calls.cut_short()
-        self.rrefs.table.close(not_initialized())
+        with reentry.needing_this_thread():  # nothing else will complete the futures now
+            self.pool.stop(_CLOSING_SECONDS)
+            self.reactor.close()
+            callbacks = self.client.calls.cut_short()
+            self.rrefs.table.close(not_initialized())
+        for run in callbacks:
+            run()
         self.scopes.clear()
         for peer in self.workers.peers:
             peer.close()
@@ -93,10 +110,15 @@ class Agent:
     def _stop_being_current(self) -> None:
         current_context.clear(self.rrefs)
         current_agent.clear(self)
+        reentry.current_check.clear(self._check)
 
     def _disown(self) -> None:
-        problem = "RPC belongs to the process that started it; a forked child cannot use it"
-        self.client.refusal = lambda: RuntimeError(problem)
+        self.client.refusal = inherited
+        Future._disown_all()
+        self.pool.disown()
+        self.reactor.disown()
+        for peer in self.workers.peers:
+            peer.gone = True  # so that no reply is written to the parent's loans
 
 
 current_agent: Current[Agent] = Current()

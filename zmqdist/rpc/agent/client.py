@@ -3,7 +3,10 @@
 Every call is prepared in the same way, and has one `Call` with one deadline. It then takes one of
 two sockets. An asynchronous call goes through the reactor's dealer, and the thread pool completes
 its future. A blocking call has a REQ socket to itself and reads its own reply, which saves waking a
-second thread; bench/test_rpc.py shows the difference.
+second thread; bench/test_rpc.py shows the difference. It uses the dealer too if either end is short
+of descriptors, since ZeroMQ aborts a process that cannot accept a connection.
+
+A call that has interrupted RPC itself (see core/reentry.py) is left for the listener to send.
 """
 
 from __future__ import annotations
@@ -13,18 +16,19 @@ import functools
 import math
 import pickle
 import sys
-import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from zmqdist.base import clock
 from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.diagnostics.trace import Trace
-from zmqdist.host.threads import is_held
+from zmqdist.host.threads import Daemon
 from zmqdist.rpc.agent import messages
 from zmqdist.rpc.agent.messages import Header, Received, decode_header
-from zmqdist.rpc.core import exceptions, thread_pool
+from zmqdist.rpc.core import reentry, thread_pool
 from zmqdist.rpc.core.calls import Call, Calls
 from zmqdist.rpc.core.control import Dispatcher
 from zmqdist.rpc.core.future import Future
@@ -34,6 +38,7 @@ from zmqdist.rpc.core.workers import Peer, Workers
 from zmqdist.rpc.rref.context import Args, Function, Kwargs, RRefContext
 from zmqdist.rpc.rref.rref import RRef, public_rref
 from zmqdist.rpc.rref.table import ForkData, Id
+from zmqdist.serialization import exceptions
 from zmqdist.wire.channels import Message
 from zmqdist.wire.reactor import Reactor
 from zmqdist.wire.req_client import DisconnectedError, Resume
@@ -47,6 +52,10 @@ class _Outgoing(NamedTuple):
     frames: list[Any]
     confirmations: list[Future[Any]]
     """From the owners of the references in the frames. All must be done before those may leave."""
+
+    def copied(self) -> _Outgoing:
+        """For a call that leaves later, although its caller may reuse its arrays now."""
+        return self._replace(frames=[bytes(frame) for frame in self.frames])
 
 
 class Client:
@@ -63,16 +72,16 @@ class Client:
         self.rrefs = RRefContext(workers, self, Scopes(str(workers.me), dispatcher), dispatcher)
         self.refusal: Callable[[], Exception] | None = None
         """Once this is set, it makes the error with which every call fails."""
-        self._me, self._reactor, self._pool = workers.me, reactor, pool
+        self._workers, self._me, self._reactor, self._pool = workers, workers.me, reactor, pool
         self.default_seconds, self._trace = default_seconds, trace
+        self._postponed: deque[_Outgoing] = deque()
 
     def seconds_for(self, timeout: Timeout) -> float:
         return self.default_seconds if timeout == -1 else to_seconds(timeout)
 
-    def refuse_if_nested(self) -> None:
-        """Refuse a call from a signal handler whose thread holds a lock that the reply needs."""
-        if is_held(self.calls.lock) or is_held(self.rrefs.table.lock) or self._reactor.is_in_use():
-            raise RuntimeError("RPC is in use by the call that this one has interrupted")
+    def refuse_if_stopped(self) -> None:
+        if self.refusal:
+            raise self.refusal()
 
     def call_async(
         self, to: Peer, function: Function, args: Args, kwargs: Kwargs, seconds: float
@@ -99,19 +108,24 @@ class Client:
         urgent: bool = False,
     ) -> Any:
         """An `urgent` call does not wait for a free place in the callee's thread pool."""
+        if reentry.is_reentered():
+            raise reentry.refusal()
         thread_pool.refuse_if_too_deep()
         depth = URGENT if urgent else thread_pool.depth()
         outgoing = self._prepare(to, function, args, kwargs, seconds, depth)
         shares_socket = self._pool.blocked >= _MOST_BLOCKING_SOCKETS and thread_pool.is_serving()
         if outgoing.confirmations or to.gone or shares_socket:
             return self._start(outgoing).wait()
+        idle = to.req_client.take_idle()
+        if not (idle or self._workers.can_connect_again(to)):
+            return self._start(outgoing).wait()
         try:
-            return self._request(outgoing)
+            return self._request(outgoing, idle)
         finally:  # wherever Ctrl-C came, shutdown must not wait for this call
             self.calls.awaited.discard(outgoing.call)
 
     def send_control(self, to: Peer, message: object, seconds: float = math.inf) -> Future[Any]:
-        self._refuse_if_unusable()
+        self.refuse_if_stopped()
         call = Call(to, message, seconds, scope=None, awaited=False)
         header = Header(self._me.rank, depth=URGENT, is_control=True)
         return self._start(self._encode(call, header, message))
@@ -119,14 +133,21 @@ class Client:
     def on_reply(self, message: Message) -> None:
         """Called by the reactor. Unpickling may run user code, so that is left to the pool."""
         label = bytes(message.envelope[0])
-        self._pool.add(functools.partial(self._complete, label, self._receive(message.body)))
+        task = functools.partial(self._complete, label, self._receive(message.body))
+        self._pool.add(task, URGENT, label)
+
+    def send_postponed(self) -> None:
+        """Called by the listener, which must not block. What a callee cannot take yet is kept."""
+        if not self._postponed:
+            return
+        behind: set[Peer] = set()
+        for _ in range(len(self._postponed)):
+            outgoing = self._postponed.popleft()
+            if outgoing.call.to in behind or not self._send_or_fail(outgoing):
+                behind.add(outgoing.call.to)
+                self._postponed.append(outgoing)
 
     # Preparing a call
-
-    def _refuse_if_unusable(self) -> None:
-        if self.refusal:
-            raise self.refusal()
-        self.refuse_if_nested()
 
     def _prepare(
         self,
@@ -138,7 +159,7 @@ class Client:
         depth: int,
         creates: Id | None = None,
     ) -> _Outgoing:
-        self._refuse_if_unusable()
+        self.refuse_if_stopped()
         scope = current_scope.get()
         scope = None if scope is None or scope.closed else scope
         call = Call(to, function, seconds, scope, awaited=True)
@@ -167,7 +188,7 @@ class Client:
             return self.refusal()
         if call.to.gone:
             return call.to.failure(str(call))
-        return call.timeout() if time.monotonic() >= call.deadline else None
+        return call.timeout() if clock.monotonic() >= call.deadline else None
 
     def _receive(self, body: list[memoryview], call: Call | None = None) -> Received:
         reply = Received(decode_header(body[0]), body, self.rrefs)
@@ -177,7 +198,7 @@ class Client:
 
     # On a REQ socket
 
-    def _request(self, outgoing: _Outgoing) -> Any:
+    def _request(self, outgoing: _Outgoing, idle: Any) -> Any:
         call, to = outgoing.call, outgoing.call.to
 
         def check() -> None:
@@ -190,7 +211,7 @@ class Client:
             self.calls.add(call)
             with thread_pool.blocking():
                 give_up = functools.partial(self._give_up, call)
-                body = to.req_client.request(outgoing.frames, check, give_up)
+                body = to.req_client.request(outgoing.frames, check, give_up, idle)
         except DisconnectedError:
             raise to.failure(str(call)) from None
         except BaseException as error:
@@ -221,7 +242,7 @@ class Client:
 
         call.overdue = True
         self.calls.time_out(call, sys.exc_info()[1])
-        threading.Thread(target=discard_reply, name="zmqdist-rpc-late", daemon=True).start()
+        Daemon("zmqdist-rpc-late", discard_reply).start()
 
     # Through the reactor
 
@@ -230,11 +251,11 @@ class Client:
         future = call.future = Future()
         try:
             self.calls.add(call)
-            if outgoing.confirmations:  # it leaves later, and the caller may reuse its arrays now
-                copies = [bytes(frame) for frame in outgoing.frames]
-                self._send_when_confirmed(outgoing._replace(frames=copies))
+            if outgoing.confirmations:
+                self._send_when_confirmed(outgoing.copied())
             else:
                 self._send(outgoing)
+            call.thread = None
         except BaseException:  # wherever Ctrl-C came, shutdown must not wait for this call
             self.calls.awaited.discard(call)
             raise
@@ -251,10 +272,10 @@ class Client:
 
     def _send(self, outgoing: _Outgoing) -> None:
         """Blocks while the callee is too far behind, so that no message is lost."""
-        call, header, frames, _ = outgoing
+        call, header = outgoing.call, outgoing.header
         to, refused = call.to, False
         try:
-            while to.gone or not self._reactor.request(to.endpoint, call.label, frames):
+            while not self._try_to_send(outgoing):
                 refused = True
                 if reason := self._reason_to_stop(call):
                     raise reason
@@ -274,6 +295,27 @@ class Client:
         else:
             if to.gone or self.refusal:  # it happened just now, so no other thread fails this call
                 self.calls.end_if_open(call, self._reason_to_stop(call))
+
+    def _try_to_send(self, outgoing: _Outgoing) -> bool:
+        call = outgoing.call
+        if call.to.gone:
+            return False
+        if reentry.is_reentered():
+            self._postponed.append(outgoing.copied())
+            return True
+        return self._reactor.request(call.to.endpoint, call.label, outgoing.frames)
+
+    def _send_or_fail(self, outgoing: _Outgoing) -> bool:
+        """For the listener. False if the call must be tried again later."""
+        call, header, frames, _ = outgoing
+        if not call.to.gone and self._reactor.request(call.to.endpoint, call.label, frames):
+            return True
+        if reason := self._reason_to_stop(call):
+            messages.release_unsent(header, call.to, self.rrefs)
+            fail = functools.partial(self.calls.end_if_open, call, reason)
+            self._pool.add(fail, URGENT, call.label)
+            self._reactor.wake()
+        return reason is not None
 
     def _complete(self, label: bytes, reply: Received) -> None:
         """The call stays open until now, so that shutdown can fail it if this task never runs."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from functools import partial
 
+from zmqdist.base import clock
 from zmqdist.host import folder
+from zmqdist.rpc.core import reentry
 from zmqdist.rpc.core.calls import Calls
 from zmqdist.rpc.core.scope import Scopes
 from zmqdist.rpc.core.termination import TerminationDetector
@@ -39,11 +40,11 @@ class Housekeeping:
         self._ended: list[Peer] = []
 
     def tick(self) -> None:
-        now = time.monotonic()
+        now = clock.monotonic()
         self._check_workers()
         self.due_at = now + (_TICK_SECONDS if self._ended else self._interval)
         for call in self._calls.overdue(now):
-            self._pool.add(partial(self._calls.time_out, call))
+            self._pool.add(partial(self._calls.time_out, call), completes=call.label)
         if self._rrefs.has_updates(now):
             self._pool.add(self._rrefs.send_updates)
         if self._termination.has_unanswered_polls():
@@ -58,15 +59,17 @@ class Housekeeping:
             peer.gone = True
             # Each call fails in a task of its own, since one's callback may wait for another.
             for call in self._calls.open_to(peer):
-                self._pool.add(partial(self._calls.end_if_open, call, peer.failure(str(call))))
+                fail = partial(self._calls.end_if_open, call, peer.failure(str(call)))
+                self._pool.add(fail, completes=call.label)
             self._pool.add(partial(self._forget, peer))
         me, peers = self._workers.me, self._workers.peers
         self._ended = [p for p in peers if not p.gone and p is not me and p.has_ended()]
 
     def _trim_loans(self) -> None:
-        for peer in self._workers.peers:
-            peer.lender.trim()
-            peer.borrower.trim()
+        with reentry.needing_this_thread():  # a lender has a lock of its own
+            for peer in self._workers.peers:
+                peer.lender.trim()
+                peer.borrower.trim()
 
     def _forget(self, peer: Peer) -> None:
         peer.close()

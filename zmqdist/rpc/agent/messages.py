@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import pickle
 import sys
 import types
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import cloudpickle
 import msgspec
 
 from shm.pool import Loan
 from zmqdist.base.arrays import is_tensor
+from zmqdist.base.error_classes import also_as
+from zmqdist.base.tracers import active_tracer, untraceable
+from zmqdist.rpc.core import reentry
 from zmqdist.rpc.core.scope import Scope
 from zmqdist.rpc.core.workers import Peer
-from zmqdist.rpc.error_classes import also_as
 from zmqdist.rpc.rref.context import Reference, RRefContext
 from zmqdist.rpc.rref.rref import RRef, public_rref, reference_of
 from zmqdist.rpc.rref.table import ForkData, Id
-from zmqdist.serialization import pickling
-from zmqdist.serialization.closures import NAMED_KINDS, ClosurePickler, find
+from zmqdist.serialization import definitions, pickling
 from zmqdist.transports.tuning import LOAN_FROM
 
 
@@ -62,62 +59,34 @@ def pack(
     references: list[Reference] = []
 
     def reduce(value: Any) -> Any:
-        if isinstance(value, NAMED_KINDS):
-            return _reduce_from_main(value, to) if value.__module__ == "__main__" else None
         if isinstance(value, RRef):
             return public_rref, (reference_of(value),)
         if type(value) is Reference:
             references.append(value)
             return _arrived, (len(references) - 1,)
-        if scope and is_tensor(value) and value.requires_grad:
-            return scope.reduce_tensor(value)
-        return None
+        if not is_tensor(value):
+            return None
+        if tracer := active_tracer():
+            raise untraceable(tracer, "an RPC", "make the call outside the trace")
+        return scope.reduce_tensor(value) if scope and value.requires_grad else None
 
-    return *pickling.pack(value, False, reduce), references
+    return *pickling.pack(value, to.receiver, reduce), references
 
 
 def _arrived(index: int) -> Reference:
     return _arriving.get()[index]
 
 
-def _reduce_from_main(value: Any, to: Peer) -> Any:
-    """A function or class of `__main__` goes by name if the receiver runs the same program."""
-    name = getattr(value, "__qualname__", "")
-    if to.main_names is None or find("__main__", name) is not value:
-        return None
-    if name.partition(".")[0] in to.main_names:
-        return NotImplemented
-    return _own_or_copy, (name, _copy_of(value))
-
-
-def _copy_of(value: Any) -> bytes | None:
-    with contextlib.suppress(Exception):
-        file = io.BytesIO()
-        ClosurePickler(file).dump(value)
-        return file.getvalue()
-    return None
-
-
-def _own_or_copy(name: str, copy: bytes | None) -> Any:
-    """For a name that was defined after `init_rpc`: use the receiver's own if it has one by now."""
-    if (own := find("__main__", name)) is not None:
-        return own
-    if copy is None:
-        problem = f"__main__ has no {name!r} here; define it before init_rpc()"
-        raise also_as(RuntimeError, AttributeError(problem))
-    return pickle.loads(copy)
-
-
 def name_of(function: Any, to: Peer) -> tuple[str, str] | None:
-    """The module and name of a function that the receiver can import, or else None."""
+    """The module and name of a function that the receiver is sure to have, or else None."""
     if type(function) not in (types.FunctionType, types.BuiltinFunctionType):
         return None
     module, name = function.__module__, function.__qualname__
     if getattr(sys.modules.get(module), name, None) is not function:
         return None
-    if module == "__main__":
-        return (module, name) if name in (to.main_names or ()) else None
-    return None if cloudpickle.list_registry_pickle_by_value() else (module, name)
+    if module in definitions.MAIN_MODULES:
+        return ("__main__", name) if definitions.has_in_main(to.receiver, name) else None
+    return (module, name) if definitions.is_importable(function) else None
 
 
 def named(module: str, name: str) -> Any:
@@ -135,8 +104,9 @@ def frames_of(header: Header, stream: bytes, buffers: list[memoryview], to: Peer
         header.stream = stream
     else:
         buffers = [*buffers, memoryview(stream)]
-    if buffers and sum(map(len, buffers)) >= LOAN_FROM:
-        header.loan = to.lender.lend(buffers)
+    if buffers and sum(map(len, buffers)) >= LOAN_FROM and not reentry.is_reentered():
+        with reentry.needing_this_thread():  # the lender has a lock of its own
+            header.loan = to.lender.lend(buffers)
     return [_encode(header)] if header.loan else [_encode(header), *buffers]
 
 

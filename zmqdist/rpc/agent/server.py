@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from typing import Any, NamedTuple
 
 from zmqdist.base.futures import Future
 from zmqdist.rpc.agent import messages
 from zmqdist.rpc.agent.messages import Header, Received, decode_header
-from zmqdist.rpc.core import exceptions
+from zmqdist.rpc.core import reentry
 from zmqdist.rpc.core.control import Dispatcher
 from zmqdist.rpc.core.scope import Scope, current_scope
 from zmqdist.rpc.core.thread_pool import ThreadPool
 from zmqdist.rpc.functions import DeferredResult, run
 from zmqdist.rpc.rref.context import RRefContext
+from zmqdist.serialization import exceptions
 from zmqdist.wire.channels import Message
 from zmqdist.wire.reactor import Reactor
 
@@ -30,7 +32,7 @@ class Server(NamedTuple):
         if header.forks and self.rrefs.workers.peers[header.sender].gone:
             return  # the sender's references ended with it, so their objects may have been freed
         received = Received(header, message.body, self.rrefs)
-        self.pool.add(_Request(self, message.envelope, received), header.depth)
+        self.pool.add(_Request(self, message.envelope, received), header.depth, header.creates)
 
 
 class _Request:
@@ -72,6 +74,9 @@ class _Request:
         return run(messages.named(*header.function) if header.function else function, args, kwargs)
 
     def _finish_with(self, future: Any) -> None:
+        if reentry.is_reentered():  # a finalizer has completed the future
+            self._server.pool.add(functools.partial(self._finish_with, future))
+            return
         if issubclass(type(future), Future):  # raising its error would keep this request alive
             self._finish(future._value, future._error)
             return
@@ -98,8 +103,8 @@ class _Request:
             self._reply(self._describe(unpicklable), failed=True)
 
     def _describe(self, error: BaseException) -> exceptions.RemoteException:
-        same_program = self._received.sender.main_names is not None
-        return exceptions.describe(error, str(self._server.rrefs.workers.me), same_program)
+        worker = str(self._server.rrefs.workers.me)
+        return exceptions.describe(error, worker, self._received.sender.receiver)
 
     def _reply(self, value: Any, failed: bool) -> None:
         rrefs, caller = self._server.rrefs, self._received.sender

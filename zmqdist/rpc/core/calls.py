@@ -6,11 +6,13 @@ import contextlib
 import itertools
 import math
 import threading
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from zmqdist.base import clock
 from zmqdist.errors import DistTimeoutError
+from zmqdist.rpc.core import reentry
 from zmqdist.rpc.core.future import Future
 from zmqdist.rpc.core.scope import Scope
 from zmqdist.rpc.core.workers import Peer
@@ -36,9 +38,11 @@ class Call:
         """`target` is the function to run, or a control message."""
         self.to, self.target, self.seconds, self.scope = to, target, seconds, scope
         self.awaited = awaited
-        self.deadline = time.monotonic() + seconds
+        self.deadline = clock.monotonic() + seconds
         self.overdue = False
         self.label = b""
+        self.thread: int | None = threading.get_ident()
+        """The thread without which the call cannot end, until the call has been handed over."""
         self.future: Future[Any] | None = None
         self.keeps: list[Any] = []
         """The references that must stay alive until the reply."""
@@ -75,19 +79,19 @@ class Calls:
         """The users' calls that shutdown waits for: neither timed out, nor done with callbacks."""
         self._open: dict[bytes, Call] = {}
         self._serials = itertools.count(1)
-        self.lock = threading.RLock()
         self._next_deadline = math.inf
 
     def __len__(self) -> int:
         """The users' calls that have had no reply."""
-        with self.lock:
-            return sum(call.awaited for call in self._open.values())
+        return sum(call.awaited for call in self._open.copy().values())
 
     def add(self, call: Call) -> None:
         call.label = next(self._serials).to_bytes(8, "little")
+        if call.future:
+            call.future._key = call.label
         if call.scope:
             call.scope.call_begins(call.to.rank)
-        with self.lock:
+        with reentry.lock:
             self._open[call.label] = call
             if call.awaited:
                 self.begun += 1
@@ -97,29 +101,30 @@ class Calls:
 
     def take(self, label: bytes) -> Call | None:
         """Remove an open call, or return None if another thread has. The caller must `end` it."""
-        with self.lock:
-            return self._open.pop(label, None)
+        return self._open.pop(label, None)
+
+    def depend_on_this_thread(self) -> bool:
+        """Whether the caller has interrupted its own thread's call, which shutdown waits for."""
+        return any(call.thread == threading.get_ident() for call in self.awaited.copy())
 
     def open_to(self, to: Peer | None = None) -> list[Call]:
         """The open asynchronous calls. A blocking call's own thread notices when it must end."""
-        with self.lock:
-            return [c for c in self._open.values() if c.future and to in (None, c.to)]
+        return [c for c in self._open.copy().values() if c.future and to in (None, c.to)]
 
     def end_if_open(self, call: Call, error: BaseException | None = None) -> None:
         if self.take(call.label):
             self.end(call, None, error)
 
-    def cut_short(self) -> None:
-        """Fail every open call. Callbacks run only afterwards, since one may wait for another."""
-        callbacks = []
+    def cut_short(self) -> list[Callable[[], None]]:
+        """Fail every open call. Their callbacks are returned, since one may wait for another."""
+        callbacks: list[Callable[[], None]] = []
         for call in self.open_to():
             if future := call.future:
                 error = RuntimeError(f"{call} was cut short by shutdown")
                 with contextlib.suppress(RuntimeError):  # it has timed out
-                    callbacks.append((future, future._settle(None, error)))
+                    callbacks.append(partial(future._run_callbacks, future._settle(None, error)))
             self.end_if_open(call)
-        for future, steps in callbacks:
-            future._run_callbacks(steps)
+        return callbacks
 
     def end(self, call: Call, value: Any = None, error: BaseException | None = None) -> None:
         future, call.future, call.keeps = call.future, None, []
@@ -134,15 +139,14 @@ class Calls:
         """The calls whose deadline has passed since the last look. They stay open."""
         if now < self._next_deadline:
             return []
-        with self.lock:
-            timed = [call for call in self._open.values() if call.future and not call.overdue]
+        with reentry.lock:
+            self._next_deadline = math.inf  # first, since a finalizer may add a call meanwhile
+            timed = [call for call in self.open_to() if not call.overdue]
             for call in timed:
                 call.overdue = call.deadline <= now
-            late = [call for call in timed if call.overdue]
-            self._next_deadline = min(
-                (c.deadline for c in timed if not c.overdue), default=math.inf
-            )
-            return late
+                if not call.overdue and call.deadline < self._next_deadline:
+                    self._next_deadline = call.deadline
+            return [call for call in timed if call.overdue]
 
     def time_out(self, call: Call, cause: BaseException | None = None) -> None:
         """Nobody waits for the call any more, because of its deadline or another `cause`."""

@@ -20,6 +20,10 @@ class Current(Generic[T]):
             self.value = None
 
 
+def inherited() -> RuntimeError:
+    return RuntimeError("RPC belongs to the process that started it; a forked child cannot use it")
+
+
 def not_initialized() -> RuntimeError:
     return RuntimeError(
         "RPC has not been initialized, or has been shut down; call init_rpc() first"

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from zmqdist.base import futures
-from zmqdist.rpc.core import thread_pool
+from zmqdist.base.error_classes import also_as
+from zmqdist.private.pybind11 import StandIn
+from zmqdist.rpc.core import reentry, thread_pool
+from zmqdist.rpc.core.current import inherited
 from zmqdist.rpc.core.torch_future import TorchFuture
-from zmqdist.rpc.error_classes import also_as
 
 T = TypeVar("T")
 
 
-class Future(futures.Future[T]):
+class Future(futures.Future[T], StandIn):
     """The result of an `rpc_async`. Call `wait()`, chain with `then()`, or `await` it.
 
     A handler that waits for one of these lets its worker run other calls meanwhile. `Future()`
@@ -30,33 +33,60 @@ class Future(futures.Future[T]):
     """
 
     _for_torch: TorchFuture | None = None
+    _key: Hashable = None
+    """Names the call or the object that it follows from; see `ThreadPool.add`."""
+    _forks = 0
+    """How many times a process that was running RPC has forked, on the way to this one."""
 
-    def _pybind11_conduit_v1_(self, *request: object) -> object:
-        """Torch's C++ functions ask this of an argument that is not of the class they expect.
+    def __init__(self) -> None:
+        super().__init__()
+        self._guard, self._forks_before = reentry.lock, Future._forks
 
-        The answer is that of a torch future which follows this one. So a future costs nothing more
-        until it is passed to torch, and need not be of a class that only exists with torch.
-        """
+    def done(self) -> bool:
+        """Return whether the future has a value or an exception."""
+        if self._forks_before != Future._forks:
+            self._forks_before, self._for_torch = Future._forks, None
+            with contextlib.suppress(RuntimeError):  # it was done before the fork
+                self._settle(None, inherited())  # its callbacks are the parent's to run
+        return self._callbacks is None
+
+    @staticmethod
+    def _disown_all() -> None:
+        """In a forked child, fail the pending futures, since the parent's threads complete them."""
+        Future._forks += 1
+
+    def _original(self) -> Any:
+        """A torch future which follows this one. It is made only when this is passed to torch."""
         if "torch" not in sys.modules:
             return None
+        if not self.done():
+            self._refuse_if_reentered()  # torch may be about to wait
         with self._guard:
             is_new = self._for_torch is None
             follower = self._for_torch = self._for_torch or TorchFuture()
         if is_new:
             self.add_done_callback(lambda done: follower.complete(done._value, done._error))
-        return follower.future._pybind11_conduit_v1_(*request)
+        return follower.future
 
     def _new_chained(self) -> Future[Any]:
-        return Future()
+        chained: Future[Any] = Future()
+        chained._key = None if self.done() else self._key
+        return chained
+
+    def _refuse_if_reentered(self) -> None:
+        if reentry.is_reentered() or (self._key and self._key == reentry.this_thread.completes):
+            raise reentry.refusal()
 
     def _await(self, seconds: float | None) -> bool:
         if self.done():
             return True
+        self._refuse_if_reentered()
         with thread_pool.blocking():
             return super()._await(seconds)
 
     def _attach(self, callback: Callable[[Any], object], chained: Any) -> None:
         """A callback's own calls belong to the autograd context that it was added in."""
+        self.done()  # which fails a future that a forked child has inherited
         context = contextvars.copy_context()
         run = callback if chained is None else functools.partial(_run_chained, callback)
         super()._attach(lambda done: context.run(run, done), chained)

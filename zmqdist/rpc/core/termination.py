@@ -13,10 +13,10 @@ because that worker may go on to make new calls.
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from typing import NamedTuple
 
+from zmqdist.base import clock
 from zmqdist.errors import DistTimeoutError, PeerFailedError, name_ranks
 from zmqdist.rpc.core.calls import Calls
 from zmqdist.rpc.core.control import ControlSender, Dispatcher
@@ -58,7 +58,7 @@ class TerminationDetector:
 
     def wait(self, seconds: float) -> None:
         """Return once every live worker has called this, and no call is under way."""
-        deadline = time.monotonic() + seconds
+        deadline = clock.monotonic() + seconds
         self._entered = self._left + 1
         before, counts = None, self._poll(deadline, seconds)
         while counts != before and _TERMINATED not in counts.values():
@@ -105,7 +105,7 @@ class TerminationDetector:
         """Each live worker's count, by rank."""
         message = CountCalls(self._entered)
         answers = {
-            peer.rank: self._sender.send_control(peer, message, deadline - time.monotonic())
+            peer.rank: self._sender.send_control(peer, message, deadline - clock.monotonic())
             for peer in self._workers.peers
         }
         counts = {}

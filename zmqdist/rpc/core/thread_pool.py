@@ -13,10 +13,15 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
+
+from zmqdist.base import clock
+from zmqdist.host.threads import Daemon
+from zmqdist.private.cpython import thread_being_started
+from zmqdist.rpc.core import reentry
+from zmqdist.rpc.core.reentry import this_thread
 
 URGENT = -1
 """The depth of replies and control messages, which run even when the pool is at its limit."""
@@ -33,16 +38,20 @@ _log = logging.getLogger(__name__)
 _depth = ContextVar("zmqdist.rpc.depth", default=0)  # so that a handler's callbacks inherit it
 
 Task = Callable[[], object]
+_Queued = tuple[Task, Hashable]
+_NO_TASK = None, None
 
 
-class _PoolThread(threading.Thread):
+class _PoolThread(Daemon):
     def __init__(self, pool: ThreadPool) -> None:
-        super().__init__(name="zmqdist-rpc", daemon=True)
+        super().__init__("zmqdist-rpc")
         self.pool = pool
         self.depth = URGENT
         self.blocked = False
 
     def run(self) -> None:
+        this_thread.is_between_tasks = True
+        self.pool._starting.discard(self)
         try:
             while self.pool._follow(self):
                 self.pool._work(self)
@@ -96,12 +105,13 @@ class ThreadPool:
         self.blocked = 0
         """The tasks that are waiting for another worker."""
         self._limit, self._wake = limit, wake
-        self._lock = threading.Lock()
+        self._lock = reentry.lock
         self._changed = threading.Condition(self._lock)
         self._next_leader = threading.Lock()
         self._threads: set[_PoolThread] = set()
-        self._urgent: deque[Task] = deque()
-        self._queues: dict[int, deque[Task]] = {}
+        self._starting: set[_PoolThread] = set()
+        self._urgent: deque[_Queued] = deque()
+        self._queues: dict[int, deque[_Queued]] = {}
         self._started: Counter[int] = Counter()
         self._running = self._idle = 0
         self._leader: _PoolThread | None = None
@@ -110,17 +120,30 @@ class ThreadPool:
 
     def start(self, listen: Callable[[bool, bool], None]) -> None:
         self._listen = listen
-        with self._lock:
-            self._start_thread()
+        self._start_thread()
 
-    def add(self, task: Task, depth: int = URGENT) -> None:
-        """Queue a task. Unless this is called inside `listen`, call `wake` afterwards."""
+    def add(self, task: Task, depth: int = URGENT, completes: Hashable = None) -> None:
+        """Queue a task. Unless this is called inside `listen`, call `wake` afterwards.
+
+        Nothing inside the task may wait for a future whose key is `completes`.
+        """
         if depth == URGENT:
-            self._urgent.append(task)
+            self._urgent.append((task, completes))
             return
         with self._lock:
-            self._queues.setdefault(depth, deque()).append(task)
+            self._queues.setdefault(depth, deque()).append((task, completes))
             self.unfinished += 1
+
+    def is_starting_this_thread(self) -> bool:
+        """A finalizer may run on a new thread before `threading` knows which thread that is."""
+        if not self._starting:
+            return False
+        me = thread_being_started()
+        return any(thread is me for thread in self._starting.copy())
+
+    def disown(self) -> None:
+        """A child that a handler has forked must not go on to serve its parent's calls."""
+        self._stopped = True
 
     def stop(self, seconds: float) -> None:
         """Drop the queued tasks, and give running ones `seconds`. Nobody listens afterwards."""
@@ -128,9 +151,10 @@ class ThreadPool:
             self._stopped = True
             self._changed.notify_all()
         self._wake()
-        deadline = time.monotonic() + seconds
-        for thread in self._threads.copy() - {threading.current_thread()}:
-            thread.join(max(0, deadline - time.monotonic()))
+        deadline = clock.monotonic() + seconds
+        for _ in range(2):  # the second time, for a thread that one of the others was starting
+            for thread in self._threads.copy() - {threading.current_thread()}:
+                thread.join(max(0, deadline - clock.monotonic()))
         while (leader := self._leader) and not self._leader_is_busy and leader.is_alive():
             leader.join(0.01)
         with self._lock:  # the tasks are freed outside the lock, since that may run user code
@@ -139,14 +163,24 @@ class ThreadPool:
         del dropped
 
     def _start_thread(self) -> None:
+        """Call this without the lock. It waits for the thread, where a finalizer may need that."""
         thread = _PoolThread(self)
-        with contextlib.suppress(RuntimeError):  # no more threads: make do with those we have
-            thread.start()
-            self._threads.add(thread)
+        self._starting.add(thread)
+        with self._lock:
             self._idle += 1
+        try:
+            thread.start()
+        except RuntimeError:  # no more threads: make do with those we have
+            self._starting.discard(thread)
+            with self._lock:
+                self._idle -= 1
+        else:
+            self._threads.add(thread)
 
     def _follow(self, me: _PoolThread) -> bool:
         """Wait to become the leader. False if this thread is no longer needed."""
+        if self._stopped:
+            return False
         while not self._next_leader.acquire(timeout=_IDLE_SECONDS):
             with self._lock:
                 if self._idle > 1:
@@ -166,9 +200,10 @@ class ThreadPool:
                     return False
                 self._leader, self._leader_is_busy, self._follower_sleeps = me, False, False
                 self._idle -= 1
-                if not self._idle:
-                    self._start_thread()
-                return True
+                needs_follower = not self._idle
+            if needs_follower:
+                self._start_thread()
+            return True
         finally:
             self._next_leader.release()
 
@@ -179,7 +214,7 @@ class ThreadPool:
             with self._lock:
                 leading = self._leader is me
                 overdue = leading and since_listening >= _LISTEN_EVERY
-                task = None if overdue else self._take(me)
+                task, completes = _NO_TASK if overdue else self._take(me)
                 if not task and not leading:
                     self._idle += 1
                     return
@@ -187,6 +222,7 @@ class ThreadPool:
                 if task:
                     if depth() != me.depth + 1:
                         _depth.set(me.depth + 1)
+                    this_thread.completes, this_thread.is_between_tasks = completes, False
                     task()
                 else:
                     room = self.blocked > 0 or self.unfinished < _MOST_QUEUED
@@ -196,9 +232,10 @@ class ThreadPool:
             since_listening = since_listening + 1 if task else 0
             if task:
                 del task  # before it counts as finished, since it may hold references
+                this_thread.is_between_tasks = True
                 self._finish(me)
 
-    def _take(self, me: _PoolThread) -> Task | None:
+    def _take(self, me: _PoolThread) -> tuple[Task | None, Hashable]:
         if self._urgent:
             task, me.depth = self._urgent.popleft(), URGENT
         elif self._queues and self._running < self._limit:
@@ -206,7 +243,7 @@ class ThreadPool:
                 d for d in self._queues if self._started[d] < _MOST_STARTED + self._limit
             ]
             if not open_depths:
-                return None
+                return _NO_TASK
             me.depth = max(open_depths)
             task = self._queues[me.depth].popleft()
             if not self._queues[me.depth]:
@@ -214,7 +251,7 @@ class ThreadPool:
             self._running += 1
             self._started[me.depth] += 1
         else:
-            return None
+            return _NO_TASK
         if self._leader is me:
             self._leader_tasks += 1
             self._leader_is_busy = True

@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any, NoReturn
 
-from zmqdist.rpc.core import exceptions
+from zmqdist.serialization import exceptions
 
 
 class TorchFuture:
@@ -21,11 +21,13 @@ class TorchFuture:
 
     def complete(self, value: object, error: BaseException | None) -> None:
         if error is not None:
+            from zmqdist.private.torch import check_when_read
+
             # Only a description is kept. The error's traceback may lead back to this object, and
             # the garbage collector cannot see a cycle that passes through torch's C++ objects.
-            failure = exceptions.describe(error, "", True)._replace(origin="")
+            failure = exceptions.describe(error, "")._replace(origin="")
             failing = self._source if type(error) is RuntimeError else self.future
-            failing._set_unwrap_func(functools.partial(_raise, failure))
+            check_when_read(failing, functools.partial(_raise, failure))
         self._source.set_result(value)
 
 

@@ -5,26 +5,30 @@ from __future__ import annotations
 import operator
 import os
 import re
-import sys
 from dataclasses import dataclass
 
 import msgspec
 
 from shm.pool import Borrower, Lender
 from zmqdist import __version__
+from zmqdist.base import clock
+from zmqdist.base.error_classes import also_as
 from zmqdist.errors import DistBackendError, DistNetworkError, PeerFailedError, name_ranks
+from zmqdist.host.descriptors import has_room_for, make_room_for
 from zmqdist.host.machine import host_id
 from zmqdist.host.process import Process
 from zmqdist.host.program import program_id
 from zmqdist.rendezvous.init_method import RendezvousParams
 from zmqdist.rendezvous.protocol import Rendezvous
-from zmqdist.rpc.error_classes import also_as
-from zmqdist.serialization.closures import NAMED_KINDS
+from zmqdist.serialization.definitions import Receiver, main_names
 from zmqdist.transports.tuning import STREAM_ALWAYS_FROM
 from zmqdist.wire.endpoint import check_not_removed, ipc_path
+from zmqdist.wire.reactor import Reactor
 from zmqdist.wire.req_client import ReqClient
 
 _NAME = "[A-Za-z0-9_:-]{1,127}"
+_DESCRIPTORS_PER_PEER = 3  # a dealer, its connection, and the connection from the peer's dealer
+_DESCRIPTORS_PER_REQ = 4
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def check_name(name: str) -> None:
 
 class _WorkerAddress(msgspec.Struct):
     name: str
-    endpoint: str
+    endpoint: bytes
     host: str
     program: str
     main_names: list[str]
@@ -73,10 +77,9 @@ class Peer:
         self, rank: int, process: Process, address: _WorkerAddress, same_program: bool
     ) -> None:
         self.info = WorkerInfo(address.name, rank)
-        self.rank, self.endpoint = rank, address.endpoint
-        self.main_names = frozenset(address.main_names) if same_program else None
-        """What its `__main__` had defined when it started RPC; None if that is another program."""
-        self.req_client = ReqClient(address.endpoint)
+        self.rank, self.endpoint = rank, os.fsdecode(address.endpoint)
+        self.receiver = Receiver(same_program, frozenset(address.main_names))
+        self.req_client = ReqClient(self.endpoint)
         self.lender, self.borrower = Lender(STREAM_ALWAYS_FROM), Borrower()
         self.gone = False
         """It has ended, and its last replies have been read."""
@@ -106,24 +109,39 @@ class Peer:
 class Workers:
     """All the workers of the job: `peers` in rank order, and `me` among them."""
 
-    def __init__(self, params: RendezvousParams, name: str, endpoint: str, seconds: float) -> None:
-        """Wait up to `seconds` for the other workers to announce themselves."""
-        own = _WorkerAddress(name, endpoint, host_id(), program_id(), _main_names())
+    def __init__(
+        self, params: RendezvousParams, name: str, endpoint: str, reactor: Reactor, seconds: float
+    ) -> None:
+        """Wait up to `seconds` for the other workers to announce themselves, and to connect."""
+        make_room_for(_DESCRIPTORS_PER_PEER * params.size, f"{params.size} RPC workers")
+        deadline = clock.monotonic() + seconds
+        own = _WorkerAddress(name, os.fsencode(endpoint), host_id(), program_id(), main_names())
         with Rendezvous(params, "init_rpc", seconds) as rendezvous:
             joined = rendezvous.join(
                 {"zmqdist's version": __version__}, msgspec.msgpack.encode(own)
             )
-            rendezvous.all_gather(
-                b""
-            )  # whoever hosts the store may go once all have read the addresses
-        addresses = [msgspec.msgpack.decode(each.payload, type=_WorkerAddress) for each in joined]
+            addresses = [
+                msgspec.msgpack.decode(each.payload, type=_WorkerAddress) for each in joined
+            ]
+            self.peers = peers = [
+                Peer(each.rank, each.process, address, address.program == own.program)
+                for each, address in zip(joined, addresses, strict=True)
+            ]
+            if all(address.host == own.host for address in addresses):
+                reactor.connect(  # if it gives up, the next step says who is to blame
+                    [peer.endpoint for peer in peers],
+                    lambda: clock.monotonic() > deadline or any(map(Peer.has_ended, peers)),
+                )
+            # Afterwards calls may be sent, and whoever hosts the store may go.
+            rendezvous.all_gather(b"")
         _check_together(addresses)
-        self.peers = [
-            Peer(each.rank, each.process, address, address.program == own.program)
-            for each, address in zip(joined, addresses, strict=True)
-        ]
         self.me = self.peers[params.rank]
         self._by_name = {peer.info.name: peer for peer in self.peers}
+
+    def can_connect_again(self, to: Peer) -> bool:
+        """Whether both ends have descriptors for a REQ socket, if every worker opens one now."""
+        ends = (self.me, _DESCRIPTORS_PER_REQ), (to, len(self.peers))
+        return all(has_room_for(count, end._process.pid) for end, count in ends)
 
     def find(self, worker: str | int | WorkerInfo) -> Peer:
         name = worker.name if isinstance(worker, WorkerInfo) else worker
@@ -137,11 +155,6 @@ class Workers:
             return self.peers[name]
         problem = f"there is no worker {worker!r}; the workers are {list(self._by_name)}"
         raise also_as(RuntimeError, ValueError(problem))
-
-
-def _main_names() -> list[str]:
-    namespace = vars(sys.modules["__main__"]).copy()
-    return [k for k, value in namespace.items() if isinstance(value, NAMED_KINDS)]
 
 
 def _check_together(addresses: list[_WorkerAddress]) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from zmqdist.base import clock
 from zmqdist.base.units import Timeout
 from zmqdist.rpc.core.control import ControlSender, Dispatcher
 from zmqdist.rpc.core.current import Current
@@ -148,7 +148,7 @@ class RRefContext:
         self.dropped.extend(data for data in forks if data.fork)
 
     def forget_worker(self, rank: int) -> None:
-        due = time.monotonic() + _IN_FLIGHT_SECONDS
+        due = clock.monotonic() + _IN_FLIGHT_SECONDS
         self._doubtful += [(due, *each) for each in self.table.forget(rank)]
 
     def has_updates(self, now: float) -> bool:
@@ -171,7 +171,7 @@ class RRefContext:
 
     def _ask_holders(self) -> None:
         for due, data, holder in _drain(lambda: self._doubtful.pop(0)):
-            if due > time.monotonic():
+            if due > clock.monotonic():
                 self._doubtful.insert(0, (due, data, holder))
                 break
             self.caller.send_control(self.workers.peers[holder], DropUnlessHeld(data))

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
 from zmqdist.base.arrays import is_tensor
+from zmqdist.base.error_classes import also_as
 from zmqdist.base.units import Timeout
 from zmqdist.errors import DistTimeoutError
-from zmqdist.rpc.core import exceptions
 from zmqdist.rpc.core.scope import current_scope
 from zmqdist.rpc.core.workers import WorkerInfo
-from zmqdist.rpc.error_classes import also_as
 from zmqdist.rpc.functions import DeferredResult, run
 from zmqdist.rpc.rref.context import Reference, current_context
+from zmqdist.serialization import exceptions
 
 T = TypeVar("T")
 

@@ -12,11 +12,11 @@ them.
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 from typing import Any, NamedTuple
 
 from zmqdist.errors import PeerFailedError
+from zmqdist.rpc.core import reentry
 from zmqdist.rpc.core.future import Future
 
 Id = tuple[int, int]
@@ -37,6 +37,7 @@ class Entry:
     def __init__(self, id: Id) -> None:
         self.id = id
         self.value: Future[Any] = Future()
+        self.value._key = id
         self.forks: dict[Id, int] = {}
         self.requested = False
         """The call that makes the value has arrived."""
@@ -46,7 +47,6 @@ class OwnerTable:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._serials = itertools.count()
-        self.lock = threading.RLock()
         self._entries: weakref.WeakValueDictionary[Id, Entry] = weakref.WeakValueDictionary()
         self._forked: dict[Id, Entry] = {}
         self._gone: set[int] = set()
@@ -62,7 +62,7 @@ class OwnerTable:
 
         The creator's fork has the entry's own id, and is listed from the start.
         """
-        with self.lock:
+        with reentry.lock:
             entry = self._entries.get(id)
             if entry is None:
                 entry = self._entries[id] = Entry(id)
@@ -73,12 +73,12 @@ class OwnerTable:
             return entry
 
     def add_fork(self, entry: Entry, fork: Id, holder: int) -> None:
-        with self.lock:
+        with reentry.lock:
             if holder not in self._gone:
                 entry.forks[fork], self._forked[entry.id] = holder, entry
 
     def drop_fork(self, id: Id, fork: Id) -> None:
-        with self.lock:
+        with reentry.lock:
             entry = self._forked.get(id)
             if entry and entry.forks.pop(fork, None) is not None and not entry.forks:
                 del self._forked[id]
@@ -90,10 +90,10 @@ class OwnerTable:
         Returns the forks that it made for others, with their holders. Those are in doubt, because
         it may have died before sending them.
         """
-        with self.lock:
+        with reentry.lock:
             self._gone.add(worker)
-            entries = list(self._entries.values())
-            forks = [(e.id, fork, holder) for e in entries for fork, holder in e.forks.items()]
+            entries = self._all_entries()
+            forks = [(e.id, *fork) for e in entries for fork in e.forks.copy().items()]
         for entry in entries:
             if entry.id[0] == worker and not entry.requested:
                 entry.value._try_complete(None, _never_made(entry.id))
@@ -106,10 +106,14 @@ class OwnerTable:
         return doubtful
 
     def close(self, error: Exception) -> None:
-        with self.lock:
-            entries, self._forked = list(self._entries.values()), {}
+        with reentry.lock:
+            entries, self._forked = self._all_entries(), {}
         for entry in entries:
             entry.value._try_complete(None, error)
+
+    def _all_entries(self) -> list[Entry]:
+        """Iterating over the table itself would fail if a finalizer added to it meanwhile."""
+        return [entry for reference in self._entries.valuerefs() if (entry := reference())]
 
 
 def _never_made(id: Id) -> PeerFailedError:
