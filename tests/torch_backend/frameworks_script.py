@@ -58,6 +58,38 @@ def with_trainer(folder):
     return model, [trainer.train().training_loss, trainer.evaluate(rows())["eval_loss"]]
 
 
+def with_tensor_parallel(folder):
+    from transformers import LlamaForCausalLM
+
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 0:
+        language_model().save_pretrained(folder)
+    dist.barrier()
+    model = LlamaForCausalLM.from_pretrained(folder, tp_plan="auto")
+    query = model.model.layers[0].self_attn.q_proj.weight
+    assert getattr(query, "to_local", query.clone)().shape == (4, 8), "it has not been split"
+    logits = model(torch.stack([row["input_ids"] for row in rows()])).logits
+    return model.model.norm, logits.flatten().tolist()
+
+
+def with_inductor(folder):
+    import torch.distributed._functional_collectives as functional
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 2))
+    inputs = torch.stack([row["input_ids"] / 32 for row in rows()])[dist.get_rank() :: 2]
+    torch.compile(model)(inputs).square().mean().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+    @torch.compile(fullgraph=True)
+    def layer(x):
+        dist.all_reduce(y := x.sin())
+        return functional.all_gather_single(y * x, 0, dist.group.WORLD).tanh()
+
+    return model, layer(inputs).flatten().tolist()
+
+
 def with_lightning(folder, backend=None):
     import lightning
     import torchmetrics

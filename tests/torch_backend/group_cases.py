@@ -5,7 +5,9 @@ test_operations.py runs these on its ranks, which saves importing torch in three
 
 import os
 import pickle
+import threading
 import time
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -97,8 +99,8 @@ def bad_arguments_are_refused(group):
         group.allreduce([torch.ones(1), torch.ones(1)])
     with pytest.raises(ValueError, match="=3 is not a rank of a group of 3"):
         group.broadcast(torch.ones(1), root=3)
-    with pytest.raises(ValueError, match="not 'PREMUL_SUM'"):
-        dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0), group)
+    with pytest.raises(TypeError, match="PREMUL_SUM has no meaning for int64"):
+        dist.all_reduce(torch.arange(1), Op.PREMUL_SUM(2.0), group)
     for ranks in ([], [0, 0], [0, 3]):
         with pytest.raises(ValueError, match="different ranks from 0 to 2"):
             group.split_group(ranks)
@@ -194,6 +196,76 @@ def watched(group):
     return [*results, str(names)]
 
 
+def traced_functions_are_right_or_refused(group, tracers):
+    """`tracers` maps a name to a function that traces, and to the calls that it must get right."""
+
+    def blocking(x):
+        dist.all_reduce(x := x * 1, group=group)
+        return x + 0
+
+    def asynchronous(x):
+        dist.all_reduce(x := x * 1, group=group, async_op=True).wait()
+        return x + 0
+
+    def short_form(x):
+        group.allreduce(x := x * 1).wait()
+        return x + 0
+
+    def by_broadcasts(x):
+        parts = [x * 1 for _ in range(group.size())]
+        for source, part in enumerate(parts):
+            dist.broadcast(part, source, group)
+        return sum(parts)
+
+    def functional(x):
+        return collectives.wait_tensor(collectives.all_reduce(x, "sum", group.group_name)) + 0
+
+    collectives, rank = torch.ops._c10d_functional, group.rank()
+    total = sum(values(n, 2) for n in range(group.size()))
+    for name, (trace, must_work) in tracers.items():
+        for function in (blocking, asynchronous, short_form, by_broadcasts, functional):
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # torch means to retire its older tracers
+                    traced = trace(function, torch.zeros(2))
+                    time.sleep(0.02 * rank)  # so that a graph that does not wait is found out
+                    result = traced(values(rank, 2))
+            except Exception:
+                assert function.__name__ not in must_work, (name, function)
+            else:
+                assert result.equal(total), (name, function)
+
+
+def quick_tracers_drop_no_call(group):
+    def jit(function, x):
+        return torch.jit.trace(function, x, check_trace=False)
+
+    traced_functions_are_right_or_refused(group, {"jit.trace": (jit, [])})
+    with warnings.catch_warnings(), pytest.raises(RuntimeError, match="jit.trace cannot record"):
+        warnings.simplefilter("ignore")
+        jit(lambda x: dist.broadcast(x, 0, group) or x, torch.zeros(2))
+
+
+def callbacks_start_collectives_in_order_or_are_refused(group):
+    def start(tensor):
+        return dist.all_reduce(tensor, group=group, async_op=True).get_future()
+
+    first, second = start(torch.ones(1)), start(torch.ones(1))
+    with pytest.raises(RuntimeError, match="attached after a later call"):
+        first.then(id).then(lambda _: start(torch.ones(1)).wait()).wait()
+    assert second.then(lambda done: start(done.value()[0]).wait()[0]).wait() == SIZE**2
+
+    assert isinstance(second, torch.Future) and len(torch.futures.wait_all([first, second])) == 2
+
+    def go_on(_):
+        sums.append(torch.ones(1))
+        return start(sums[-1]).then(go_on) if len(sums) < 400 else finished.set()
+
+    sums, finished = [], threading.Event()
+    go_on(None)
+    assert finished.wait(25) and sum(sums[:-1]) == 399 * SIZE
+
+
 def integers_are_averaged_as_in_nccl(group):
     rank = group.rank()
     rows = torch.tensor([[1, -1, 7, 2**61, 0], [1, -2, -9, 2**61, 0], [2, -2, 1, 2**61 + 5, 0]])
@@ -264,6 +336,8 @@ def check_all(rank):
         profiled = every_form(ours) + collectives(ours, False)
     same(profiled, every_form(gloo) + collectives(gloo, False))
     assert facts(ours) == facts(gloo)
+    quick_tracers_drop_no_call(ours)
+    callbacks_start_collectives_in_order_or_are_refused(ours)
     splits_are_groups_of_their_own(ours)
     bad_arguments_are_refused(ours)
     work_can_be_polled_and_names_its_source(ours)

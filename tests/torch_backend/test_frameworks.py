@@ -1,4 +1,4 @@
-"""accelerate, Trainer and Lightning compute on the backend what they compute on gloo."""
+"""Hugging Face, Inductor and Lightning compute on the backend what they compute on gloo."""
 
 import json
 import os
@@ -37,8 +37,8 @@ def assert_same(ours, gloos):
         assert our["weights"] == pytest.approx(gloo["weights"], abs=1e-6)
 
 
-@pytest.mark.parametrize("framework", ["accelerate", "trainer"])
-def test_hugging_face_with_the_switch(tmp_path, framework):
+@pytest.mark.parametrize("framework", ["accelerate", "trainer", "tensor_parallel", "inductor"])
+def test_with_the_switch(tmp_path, framework):
     assert_same(run(framework, tmp_path / "ours", True), run(framework, tmp_path / "gloo", False))
 
 

@@ -99,6 +99,7 @@ def compare_with_gloo(rank):
 
     dist.init_process_group("zmqdist")
     assert dist.get_backend() == dist.group.WORLD.name() == "zmqdist"
+    assert dist.new_group(backend="cpu:gloo").name() == "gloo"
     for ranks in ([0, 1, 2], [1, 2]):
         ours = dist.new_group(ranks) if len(ranks) < 3 else dist.group.WORLD
         gloo = dist.new_group(ranks, backend="gloo")
@@ -161,9 +162,8 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize(
-    "launcher", ["torchrun", pytest.param("multiprocessing", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["torchrun", "multiprocessing"])
 def test_the_name_is_enough_under_torchs_own_launchers(tmp_path, launcher):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     torchrun = (

@@ -69,12 +69,46 @@ def debugging_and_compiling(rank):
     close(doubled_sum(batch(rank)), 2 * total)
 
 
+def tracing():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from tests.torch_backend.group_cases import IS_2_13, traced_functions_are_right_or_refused
+
+    def with_make_fx(**options):
+        must_work = ["functional"] if IS_2_13 else ["functional", "blocking"]
+        return lambda function, x: make_fx(function, **options)(x), must_work
+
+    def with_export(**options):
+        def export(function, x):
+            module = type("Traced", (nn.Module,), {"forward": lambda _, x: function(x)})()
+            return torch.export.export(module, (x,), **options).module()
+
+        return export, ["functional", "blocking"]
+
+    def compiled(function, x):
+        (function := torch.compile(function, backend="aot_eager"))(x)
+        return function
+
+    tracers = {
+        "make_fx": with_make_fx(),
+        "make_fx before dispatch": with_make_fx(pre_dispatch=True),
+        "make_fx with fake tensors": with_make_fx(tracing_mode="fake"),
+        "export": with_export(strict=False),
+        "strict export": with_export(strict=True),
+        "symbolic_trace": (lambda function, _: torch.fx.symbolic_trace(function), ["functional"]),
+        "jit.script": (lambda function, _: torch.jit.script(function), []),
+        "compile": (compiled, ["functional", "blocking", "asynchronous", "by_broadcasts"]),
+    }
+    traced_functions_are_right_or_refused(dist.group.WORLD, tracers)
+
+
 def everything(rank, backend, folder):
     dist.init_process_group(backend, timeout=timedelta(minutes=2))
     assert repr(dist.group.WORLD).startswith("<zmqdist")
     hybrid_sharding_and_checkpoints(rank, folder)
     pipeline(rank)
     debugging_and_compiling(rank)
+    tracing()
     dist.destroy_process_group()
 
 

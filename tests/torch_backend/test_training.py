@@ -1,13 +1,16 @@
 """Parallel training on the backend ends where one process with the whole batch does."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 import zmqdist
+from zmqdist.api.shared_arrays import own_arena
 
 torch = pytest.importorskip("torch")
 dist, nn = torch.distributed, torch.nn
@@ -28,8 +31,8 @@ def batch(step):
     return torch.randn(8, 8, generator=torch.Generator().manual_seed(step))
 
 
-def train(model, rows=slice(None), steps=4):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def train(model, rows=slice(None), steps=4, rate=0.1):
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
     for step in range(steps):
         optimizer.zero_grad()
         model(batch(step)[rows]).square().mean().backward()
@@ -57,6 +60,10 @@ def data_parallel(rank):
         (model := wrapped()).register_comm_hook(None, hook)
         close(train(model, own), expected, atol=tolerance, rtol=0)
 
+    for kind in dist.BuiltinCommHookType.__members__.values():
+        (model := wrapped(bucket_cap_mb=1e-4))._register_builtin_comm_hook(kind)
+        close(train(model, own), expected, atol=1e-3, rtol=0)
+
     def chained(_, bucket):
         """As PowerSGD does, it starts a collective inside a callback and waits for it there."""
         total = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
@@ -69,6 +76,21 @@ def data_parallel(rank):
         with (model := wrapped(group)).join():
             return train(model, own, steps=2 + 3 * rank)
 
+    def compressed(group):
+        model = wrapped(group)
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        with model.join():
+            return train(model, own, steps=2 + rank)
+
+    def python_never_waits_for_a_future():
+        """Rank 1 starts the call only once rank 0 has the future."""
+        if rank == 1:
+            dist.barrier(gloo)
+        future = dist.all_reduce(torch.ones(2).half(), async_op=True).get_future()
+        if rank == 0:
+            dist.barrier(gloo)
+        assert future.wait()[0].tolist() == [2, 2]
+
     def sparse(group):
         torch.manual_seed(0)
         model = nn.parallel.DistributedDataParallel(
@@ -77,7 +99,8 @@ def data_parallel(rank):
         model(torch.tensor([rank, 5])).sum().backward()
         return model.module.weight.grad.to_dense()
 
-    for case in (uneven, sparse):
+    python_never_waits_for_a_future()
+    for case in (uneven, compressed, sparse):
         close(case(None), case(gloo))
 
 
@@ -125,21 +148,63 @@ def sharded(rank, folder):
     )
 
 
-def everything(rank, folder):
-    dist.init_process_group("zmqdist")
-    data_parallel(rank)
-    sharded(rank, folder)
-    dist.destroy_process_group()
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        from torch.utils.checkpoint import checkpoint
+
+        return self[2](self[1](checkpoint(self[0], x.requires_grad_(), use_reentrant=True)))
 
 
-def test_ddp_fsdp_dtensor_functional_collectives_and_checkpoints(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    zmqdist.spawn(everything, (tmp_path,), 2)
+def in_shared_memory(rank):
+    """Large buckets and FSDP's buffers take the direct path, and give the same numbers."""
+    from torch.distributed.fsdp import fully_shard
+
+    def wide():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 600), nn.Tanh(), nn.Linear(600, 600, bias=False))
+
+    def train_and_count(model):
+        before = zmqdist.transport_stats()["direct"]["calls"]
+        parameters = train(model, slice(rank, None, 2), steps=5)
+        close([getattr(each, "full_tensor", each.clone)() for each in parameters], expected)
+        return zmqdist.transport_stats()["direct"]["calls"] - before
+
+    ddp, expected, arena = nn.parallel.DistributedDataParallel, train(wide(), steps=5), own_arena()
+
+    def held():
+        gc.collect()
+        return os.fstat(arena._segment.fileno()).st_blocks
+
+    assert train_and_count(ddp(wide())) == 3  # DDP makes new buckets after the first step
+    assert train_and_count(ddp(wide(), find_unused_parameters=True)) == 4
+    assert train_and_count(ddp(wide(), gradient_as_bucket_view=True)) == 0
+    with mock.patch("shm.free_bytes", lambda: 2**22 if rank else 2**30):
+        assert train_and_count(ddp(wide())) == 0
+    with torch.profiler.profile():  # which sends each call through torch's dispatcher
+        train_and_count(ddp(wide()))
+    (model := ddp(wide()))._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    close(train(model, slice(rank, None, 2), steps=5), expected, atol=1e-3, rtol=0)
+    model = Checkpointed(*wide())  # whose last bucket is small, and is ready in the inner pass
+    assert train_and_count(ddp(model, bucket_cap_mb=1)) > 0
+    del model
+    assert held() == 0
+
+    group = dist.new_group()
+    model = fully_shard(wide(), mesh=dist.DeviceMesh.from_group(group, "cpu"))
+    model.set_allocate_memory_from_process_group_for_comm(True)
+    model.set_gradient_divide_factor(4.0)
+    parameters = train(model, slice(rank, None, 2), steps=10, rate=0.2)
+    close([each.full_tensor() for each in parameters], train(wide(), steps=10))
+    assert zmqdist.transport_stats(group)["direct"]["calls"] >= 10
+    assert 0 < held() * 512 < 4 * sum(each.nbytes for each in expected)
+    del model, parameters
+    held()
+    dist.destroy_process_group(group)
+    assert held() == 0
 
 
 def lose_a_rank():
-    dist.init_process_group("zmqdist")
-    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 4))
+    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 10_000))
     train(model)
     loss = model(batch(0)).sum()
     if dist.get_rank() == 1:
@@ -149,10 +214,24 @@ def lose_a_rank():
     print("blamed", raised.value.ranks)
 
 
-def test_a_death_during_backward_raises_our_error(tmp_path):
+def everything():
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("zmqdist")
+    data_parallel(rank)
+    sharded(rank, sys.argv[1])
+    in_shared_memory(rank)
+    print("trained", flush=True)
+    print("trained", file=sys.stderr, flush=True)
+    lose_a_rank()
+
+
+def test_ddp_fsdp_dtensor_and_checkpoints_and_then_a_death_during_backward(tmp_path):
+    """One job does both, because its ranks take seconds to import what DDP needs."""
     script = tmp_path / "script.py"
-    script.write_text(f"from {__name__} import lose_a_rank; lose_a_rank()")
-    command = [sys.executable, "-m", "zmqdist", "run", "-n", "2", "--keep-going", script]
-    env = os.environ | {"PYTHONPATH": os.getcwd()}
+    script.write_text(f"from {__name__} import everything; everything()")
+    command = [sys.executable, "-m", "zmqdist", "run", "-n", "2", "--keep-going", script, tmp_path]
+    env = os.environ | {"PYTHONPATH": os.getcwd(), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
-    assert done.stdout == "[0] blamed [1]\n" and "[0]" not in done.stderr, done.stderr
+    lines = sorted(done.stdout.splitlines())
+    assert lines == ["[0] blamed [1]", "[0] trained", "[1] trained"], done.stderr
+    assert "[0]" not in done.stderr.partition("[0] trained")[2], done.stderr

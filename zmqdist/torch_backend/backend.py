@@ -14,19 +14,22 @@ from typing import Any
 import torch
 import torch.distributed
 
+from zmqdist.api.groups import default
 from zmqdist.base.arrays import as_array
 from zmqdist.base.units import Timeout, to_seconds
 from zmqdist.errors import DistTimeoutError, RanksError
+from zmqdist.private.torch import c10d_class
 from zmqdist.process_group.member import Member
 from zmqdist.process_group.work import Work
 from zmqdist.torch_backend import reductions
-from zmqdist.torch_backend.work import DONE, TorchWork
+from zmqdist.torch_backend.buffers import Buffers
+from zmqdist.torch_backend.work import DONE, BucketWork, TorchWork
 from zmqdist.transports.reduce_op import ReduceOp
 
 Tensor = torch.Tensor
 Tensors = list[torch.Tensor]
 
-_TorchBackend: Any = torch._C._distributed_c10d.Backend
+_TorchBackend: Any = c10d_class("Backend")
 IS_NATIVE = not isinstance(_TorchBackend.__init__, types.WrapperDescriptorType)
 """Whether torch's C++ can call a Python backend. Its class has a constructor from torch 2.14."""
 _Base: Any = _TorchBackend if IS_NATIVE else object
@@ -34,6 +37,7 @@ _Base: Any = _TorchBackend if IS_NATIVE else object
 _SUM, _AVG = ReduceOp.SUM, ReduceOp.AVG
 _OPS = {hash(getattr(torch.distributed.ReduceOp, op.name)): op for op in ReduceOp}
 """Our operations by the hash of torch's, which is its number, and is the quickest to read."""
+del _OPS[hash(torch.distributed.ReduceOp.PREMUL_SUM)]  # the engine reads the factor from torch's
 _NO_TIMEOUT = timedelta(0)  # torch passes -1 ms when none was given
 
 
@@ -59,6 +63,7 @@ class Backend(_Base):  # type: ignore[misc]
         if IS_NATIVE:
             super().__init__(member.rank, member.size)
         self.member, self._engine = member, member.engine
+        self._buffers = Buffers(member)
         self._latest = threading.local()
         self._coalesced: list[TorchWork] | None = None
 
@@ -82,10 +87,23 @@ class Backend(_Base):  # type: ignore[misc]
         """Every rank counts from zero, so there is no number to agree on."""
 
     def shutdown(self) -> None:
+        self._withdraw()
         self.member.destroy()
 
     def abort(self) -> None:
-        self.member.close()
+        self._withdraw()
+        self.member.abort()
+
+    def supports_tensor_alloc(self, device: object) -> bool:
+        return True
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: object) -> Tensor:
+        return self._buffers.allocate(size, dtype)
+
+    def _withdraw(self) -> None:
+        self._buffers.close()
+        if default.torchs is self.member:
+            default.set_torchs(None)
 
     # Collectives
 
@@ -120,8 +138,10 @@ class Backend(_Base):  # type: ignore[misc]
         tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
         if op is not _AVG and opts.timeout <= _NO_TIMEOUT:
             try:
-                work = self._engine.all_reduce(tensor, op, opts.asyncOp)
-                return DONE if work is None else self._joined([work], [tensor])
+                if (work := self._engine.all_reduce(tensor, op, opts.asyncOp)) is None:
+                    return DONE
+                is_bucket = tensor.numel() >= self._buffers.fewest and self._buffers.adopt(tensor)
+                return self._joined([work], [tensor], BucketWork if is_bucket else TorchWork)
             except TypeError:
                 if not getattr(tensor, "is_sparse", False):
                     raise
@@ -290,8 +310,10 @@ class Backend(_Base):  # type: ignore[misc]
     def _work(self, work: Work | None, results: Tensors) -> TorchWork:
         return DONE if work is None else self._joined([work], results)
 
-    def _joined(self, works: list[Work], results: Tensors) -> TorchWork:
-        joined = TorchWork(works, results)
+    def _joined(
+        self, works: list[Work], results: Tensors, kind: type[TorchWork] = TorchWork
+    ) -> TorchWork:
+        joined = kind(works, results)
         self._latest.work = weakref.ref(joined)
         if self._coalesced is not None:
             self._coalesced.append(joined)
@@ -313,6 +335,6 @@ def _async_and_timeout(opts: Any) -> tuple[bool, float | None]:
 
 
 def _op(opts: Any) -> Any:
-    """Our operation, or else torch's, which the engine refuses by its name."""
+    """Our operation, or else torch's, which the engine looks up by its name."""
     op = opts.reduceOp
     return _OPS.get(hash(op), op)

@@ -12,8 +12,8 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from zmqdist.private.torch import BottomMode, dispatches_in_python, is_faking, schema_of
 from zmqdist.torch_backend.backend import Backend, CallOptions
 
 _METHODS = {
@@ -47,12 +47,10 @@ def is_ordinary(value: Any) -> bool:
     """Whether no tensor in these nested lists is on the meta device or handles its own dispatch."""
     if isinstance(value, list | tuple):
         return all(map(is_ordinary, value))
-    return not isinstance(value, torch.Tensor) or not (
-        value.is_meta or torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
-    )
+    return not isinstance(value, torch.Tensor) or not (value.is_meta or dispatches_in_python(value))
 
 
-class BackendMode(TorchDispatchMode):
+class BackendMode(BottomMode):
     """Inside its `with` block, the collectives that reach the dispatcher's end go to `backend`."""
 
     def __init__(self, backend: Backend) -> None:
@@ -60,45 +58,20 @@ class BackendMode(TorchDispatchMode):
         self._backend = backend
         self._work: Any = None
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch imports its compiler at the first call, which takes seconds."""
-        return False
-
-    def __enter__(self) -> BackendMode:
-        count = torch._C._len_torch_dispatch_stack()
-        others = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
-        for mode in (self, *reversed(others)):
-            torch._C._push_on_torch_dispatch_stack(mode)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        others = []
-        while (mode := torch._C._pop_torch_dispatch_stack(None)) is not self:
-            others.append(mode)
-        for mode in reversed(others):
-            torch._C._push_on_torch_dispatch_stack(mode)
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and not _is_faking():
+        if types and not is_faking():
             return NotImplemented  # a tensor subclass goes first, and may come back with its data
-        method = _METHODS.get(func._schema.name)
-        if method is None or not is_ordinary(args) or _is_faking():
+        schema = schema_of(func)
+        method = _METHODS.get(schema.name)
+        if method is None or not is_ordinary(args) or is_faking():
             return func(*args, **kwargs or {})
-        names = (argument.name for argument in func._schema.arguments)
+        names = (argument.name for argument in schema.arguments)
         given = dict(zip(names, args, strict=False), **kwargs or {})
         # C++ holds only its own half of the work, so the Python half is kept alive here.
         self._work = _call(getattr(self._backend, method), given)
         if self._work is None:
             return None
-        return (
-            (args[0], self._work.boxed()) if len(func._schema.returns) == 2 else self._work.boxed()
-        )
-
-
-def _is_faking() -> bool:
-    """A `FakeTensorMode` always comes last, so it has not seen the call yet."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        return (args[0], self._work.boxed()) if len(schema.returns) == 2 else self._work.boxed()
 
 
 def _call(method: Callable[..., Any], given: dict[str, Any]) -> Any:

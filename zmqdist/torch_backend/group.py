@@ -11,17 +11,18 @@ import contextlib
 import copy
 import operator
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed
-from torch._C import _len_torch_dispatch_stack as _count_dispatch_modes
-from torch.autograd import profiler
 
+from zmqdist.api.groups import default
+from zmqdist.base.tracers import active_tracer, untraceable
 from zmqdist.base.units import Timeout
 from zmqdist.host import folder
+from zmqdist.private import torch as private
+from zmqdist.private.torch import is_dispatcher_watched, older_name
 from zmqdist.process_group.bootstrap import JobContext
 from zmqdist.process_group.group import public_group
 from zmqdist.process_group.member import Member
@@ -32,9 +33,9 @@ from zmqdist.torch_backend.backend import IS_NATIVE, Backend
 from zmqdist.torch_backend.dispatch_mode import BackendMode, is_ordinary
 from zmqdist.torch_backend.work import TorchWork
 
-_c10d: Any = torch._C._distributed_c10d  # its stubs and its real methods differ too much
+_c10d: Any = torch.distributed  # its stubs and its real methods differ too much
 _Base: Any = _c10d.ProcessGroup
-_CPU = torch.device("cpu")
+_AllgatherOptions = private.c10d_class("AllgatherOptions")
 
 
 def create(given: Any, pg_options: Any) -> Group | Backend:
@@ -46,6 +47,8 @@ def create(given: Any, pg_options: Any) -> Group | Backend:
     global_ranks = tuple(given.global_ranks_in_group or range(size))
     options = resolve_options(pg_options, given.timeout)
     backend = _form(given.store, rank, global_ranks, options, name, job)
+    if world is None:
+        default.set_torchs(backend.member)
     if IS_NATIVE and given.process_group.name() != "custom":
         return backend  # another device has another backend, so torch's own group must hold both
     return Group(backend, given.store.underlying_store)
@@ -61,8 +64,8 @@ def _form(
 ) -> Backend:
     folder.sweep()
     params = RendezvousParams(adapt(store), rank, len(global_ranks))
-    member = Member(params, global_ranks, options, name=name, topic="init_process_group", job=job)
-    return Backend(member)
+    topic, key = "init_process_group", f"torch {name}"
+    return Backend(Member(params, global_ranks, options, name=name, topic=topic, job=job, key=key))
 
 
 def _operation(name: str, last_type: type | None) -> Callable[..., Any]:
@@ -83,9 +86,7 @@ def _operation(name: str, last_type: type | None) -> Callable[..., Any]:
             args, count = (*args, kwargs.pop("opts")), complete
         if (
             (count == complete and type(args[-1]) is last_type) or count == without_options
-        ) and not (
-            kwargs or self._is_hooked or profiler._is_profiler_enabled or _count_dispatch_modes()
-        ):
+        ) and not (kwargs or self._is_hooked or is_dispatcher_watched()):
             try:
                 if count == 2:  # Python makes a call without a star more quickly
                     return direct(self.backend, args[0], args[1])
@@ -93,27 +94,29 @@ def _operation(name: str, last_type: type | None) -> Callable[..., Any]:
             except (TypeError, ValueError):  # nothing has been sent
                 if is_ordinary(args):
                     raise
+        if tracer := active_tracer():
+            _refuse_unless_recorded(tracer, name, kwargs.get("opts", args[-1] if args else None))
         self.backend.take_latest_work()
         route = contextlib.nullcontext() if IS_NATIVE else BackendMode(self.backend)
         with route:  # the name keeps the mode, and so its work, alive until the work is taken
             work = inherited(self, *args, **kwargs)
         return self.backend.take_latest_work() or work
 
-    # torch's method calls the subclass's again, unless the calling function has the same name.
-    method.__code__ = method.__code__.replace(co_name=name)
-    method.__name__, method.__doc__ = name, inherited.__doc__
-    return method
+    method.__doc__ = inherited.__doc__
+    return private.as_override(method, name)
 
 
-def _older_name(method: Callable[..., Any]) -> property:
-    """An alias. It hides while `method` calls torch's own, which would otherwise call the alias."""
+def _refuse_unless_recorded(tracer: str, name: str, options: object) -> None:
+    """Only `make_fx` records a call, and it never records the wait for an asynchronous one.
 
-    def get(self: Group) -> Any:
-        if sys._getframe(1).f_code is method.__code__:
-            raise AttributeError
-        return method.__get__(self)
-
-    return property(get)
+    In torch 2.13 the backend takes a call on real tensors before `make_fx` has seen it. One on fake
+    tensors is recorded, and torch raises when that graph runs.
+    """
+    if tracer != "make_fx":
+        raise untraceable(tracer, name, "use torch.compile, or make the call outside the trace")
+    is_recorded = not getattr(options, "asyncOp", True) if IS_NATIVE else private.is_faking()
+    if not is_recorded:
+        raise untraceable(tracer, name, "use torch.compile, or torch's functional collectives")
 
 
 class Group(_Base):  # type: ignore[misc]
@@ -126,8 +129,7 @@ class Group(_Base):  # type: ignore[misc]
         self._name, self._description, self._splits = backend.member.name, "undefined", 0
         # From torch 2.14 a group has hooks, which run in the dispatcher. This check is one of them.
         self._is_hooked = IS_NATIVE and os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
-        self._register_backend(_CPU, _Base.BackendType.CUSTOM, backend if IS_NATIVE else None)
-        self._set_default_backend(_Base.BackendType.CUSTOM)
+        private.register_cpu_backend(self, backend if IS_NATIVE else None)
 
     def __repr__(self) -> str:
         return f"<zmqdist backend for {public_group(self.backend.member)!r}>"
@@ -138,10 +140,10 @@ class Group(_Base):  # type: ignore[misc]
     allreduce = _operation("allreduce", _c10d.AllreduceOptions)
     allreduce_coalesced = _operation("allreduce_coalesced", _c10d.AllreduceCoalescedOptions)
     reduce = _operation("reduce", _c10d.ReduceOptions)
-    allgather = _operation("allgather", _c10d.AllgatherOptions)
-    allgather_coalesced = _operation("allgather_coalesced", _c10d.AllgatherOptions)
-    all_gather_single = _operation("all_gather_single", _c10d.AllgatherOptions)
-    all_gather_single_coalesced = _operation("all_gather_single_coalesced", _c10d.AllgatherOptions)
+    allgather = _operation("allgather", _AllgatherOptions)
+    allgather_coalesced = _operation("allgather_coalesced", _AllgatherOptions)
+    all_gather_single = _operation("all_gather_single", _AllgatherOptions)
+    all_gather_single_coalesced = _operation("all_gather_single_coalesced", _AllgatherOptions)
     gather = _operation("gather", _c10d.GatherOptions)
     scatter = _operation("scatter", _c10d.ScatterOptions)
     reduce_scatter = _operation("reduce_scatter", _c10d.ReduceScatterOptions)
@@ -155,11 +157,11 @@ class Group(_Base):  # type: ignore[misc]
     recv = _operation("recv", int)
     recv_anysource = _operation("recv_anysource", int)
 
-    _allgather_base = _older_name(all_gather_single)
-    allgather_into_tensor_coalesced = _older_name(all_gather_single_coalesced)
-    _reduce_scatter_base = _older_name(reduce_scatter_single)
-    reduce_scatter_tensor_coalesced = _older_name(reduce_scatter_single_coalesced)
-    alltoall_base = _older_name(all_to_all_single)
+    _allgather_base = older_name(all_gather_single)
+    allgather_into_tensor_coalesced = older_name(all_gather_single_coalesced)
+    _reduce_scatter_base = older_name(reduce_scatter_single)
+    reduce_scatter_tensor_coalesced = older_name(reduce_scatter_single_coalesced)
+    alltoall_base = older_name(all_to_all_single)
 
     if IS_NATIVE:
 
