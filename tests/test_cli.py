@@ -6,6 +6,7 @@ import pytest
 
 import shm
 import zmqdist as dist
+from tests.jobs import needs
 from zmqdist.cli import main
 
 
@@ -59,3 +60,12 @@ def test_bench_prints_a_row_for_each_size(capsys):
 def test_a_slip_on_the_command_line_gets_advice(capsys, words, advice):
     assert main(words.split()) == 2
     assert advice in capsys.readouterr().err
+
+
+@needs("matplotlib")
+@pytest.mark.slow
+def test_bench_gives_a_scaling_table_and_a_plot(tmp_path, capfd):
+    assert main(["bench", "-n", "3", "--scaling", str(plot := tmp_path / "plot.svg")]) == 0
+    rows = [line.split() for line in capfd.readouterr().out.splitlines()[2:4]]
+    assert [(row[0], len(row)) for row in rows] == [("2", 5), ("3", 5)]
+    assert "all_reduce 16 MiB" in plot.read_text()

@@ -81,7 +81,7 @@ def test_a_timeout_ends_the_job_and_names_the_ranks_that_had_not_finished(tmp_pa
         (tmp_path / str(os.getpid())).touch()
         time.sleep(100 * dist.get_rank())
 
-    for seconds in (2, 20):  # on a busy machine, rank 0 may need the longer one
+    for seconds in (1, 2, 4, 8, 16):  # on a busy machine, rank 0 needs longer to start
         with pytest.raises(dist.DistTimeoutError, match=f"not finish within {seconds} s") as error:
             dist.launch(work, 2, timeout=timedelta(seconds=seconds))
         if 0 not in error.value.ranks:
@@ -159,6 +159,7 @@ def test_a_pipe_reaches_a_launched_rank():
         assert ours.recv() == "hello"
 
 
+@pytest.mark.slow
 def test_only_tensors_that_were_shared_stay_shared(box):
     pytest.importorskip("torch")
     script = box.write(

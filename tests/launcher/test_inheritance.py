@@ -1,6 +1,7 @@
 """A rank gets what it would from plain Python and from multiprocessing."""
 
 import os
+import re
 import time
 import zipfile
 
@@ -73,7 +74,7 @@ def test_a_function_may_use_whatever_its_script_has_and_keeps_pythons_flags(box)
                 values = fibonacci(40), fibonacci.cache_info().maxsize, kind(1), Model().size
             flags = sys.flags.optimize, sys.flags.utf8_mode, sys._xoptions["mine"], sys.warnoptions
             warnings.simplefilter("ignore")  # about forking with threads
-            with multiprocessing.Pool(1) as pool:
+            with multiprocessing.get_context("fork").Pool(1) as pool:
                 return *values, plugin.triple(2), *pool.map(abs, [-5]), *flags
 
         print(*dist.launch(work, 1)[0])
@@ -175,7 +176,7 @@ def test_relative_paths_are_resolved_before_a_rank_changes_its_folder(box):
     assert os.listdir(box.folder / "below") == []
 
 
-def test_under_gevent_jobs_and_asynchronous_work_run_and_rpc_is_refused(box):
+def test_under_gevent_jobs_and_asynchronous_work_run_and_rpc_and_pools_are_refused(box):
     pytest.importorskip("gevent")
     script = box.write(
         """
@@ -184,16 +185,77 @@ def test_under_gevent_jobs_and_asynchronous_work_run_and_rpc_is_refused(box):
         monkey.patch_all()
         import numpy as np
         import zmqdist as dist
+        from zmqdist.futures import ProcessPoolExecutor
 
         print(dist.launch(dist.get_rank, 2, timeout=30))
         dist.init_process_group(rank=0, world_size=1)
         received = dist.irecv(np.zeros(1), 0).get_future().then(lambda done: done.value()[0])
         dist.isend(np.ones(1), 0)
         print(received.wait())
-        try:
-            dist.rpc.init_rpc("worker")
-        except RuntimeError as error:
-            print("patch_all" in str(error))
+        for start in (lambda: dist.rpc.init_rpc("worker"), ProcessPoolExecutor):
+            try:
+                start()
+            except RuntimeError as error:
+                print("patch_all" in str(error))
         """
     )
-    assert succeeds(box.python(script)) == "[0, 1]\n[1.]\nTrue\n"
+    assert succeeds(box.python(script)) == "[0, 1]\n[1.]\nTrue\nTrue\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "setting"),
+    [
+        ("socket", "setdefaulttimeout(0.1)"),
+        ("gevent.monkey", "patch_all(thread=0, select=0, subprocess=0, os=0, signal=0)"),
+    ],
+)
+def test_ranks_and_workers_wait_for_tasks_whatever_sockets_do_by_default(box, module, setting):
+    pytest.importorskip(module.partition(".")[0])
+    script = box.write(
+        f"""
+        import {module}
+
+        {module}.{setting}
+        import os, time
+        import zmqdist as dist
+        from zmqdist.futures import ProcessPoolExecutor
+
+        with dist.start(1) as ranks, ProcessPoolExecutor(1) as pool:
+            time.sleep(0.2)
+            arrays = [pool.shared_empty(1) for _ in range(300)]
+            pids = {{pool.submit(lambda _: os.getpid(), arrays).result() for _ in range(10)}}
+            print(ranks.run(lambda: 1), len(pids), pool.submit(os._exit, 3).exception())
+        """
+    )
+    assert re.fullmatch(r"\[1] 1 the worker .* with code 3\n", succeeds(box.python(script)))
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["dist.launch(work, 1)[0]", "zmqdist.futures.ProcessPoolExecutor(1).submit(work).result()"],
+)
+@pytest.mark.parametrize("guard", ["True", "__name__ == '__main__'"])
+def test_a_child_that_imports_the_script_again_does_not_start_the_job_again(box, start, guard):
+    script = box.write(
+        f"""
+        import multiprocessing, os, zmqdist.futures
+
+        assert len(os.environ.setdefault("DEPTH", "")) < 2
+        os.environ["DEPTH"] += "x"
+
+        def nothing():
+            pass
+
+        def work():
+            (child := multiprocessing.get_context("spawn").Process(target=nothing)).start()
+            child.join()
+            return child.exitcode
+
+        if {guard}:
+            print({start})
+        """,
+        zmqdist=True,
+    )
+    result = box.python(script)
+    assert result.stdout == ("1\n" if guard == "True" else "0\n")
+    assert result.stderr.count("Put that code under") == (guard == "True")

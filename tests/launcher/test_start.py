@@ -12,6 +12,8 @@ import pytest
 
 import zmqdist as dist
 from tests.failures.sandbox import all_gone, finish
+from tests.forking import held_by_another_thread, in_a_child
+from tests.notebook import notebook
 from tests.polling import eventually
 
 
@@ -85,6 +87,7 @@ def test_globals_stay_right_through_failures_and_inside_objects(box):
             return 10 // config["divisor"], count
 
         with dist.start(1) as ranks:
+            ranks.push(count=0)
             for config["divisor"] in (0, 1, 0, 1):
                 with contextlib.suppress(dist.ProcessFailedError):
                     print(*ranks.run(divide))
@@ -228,6 +231,12 @@ def test_dropping_the_object_ends_the_ranks_and_the_timeout_reaches_their_group(
     assert all_gone([pid]) and seconds == 7
 
 
+def test_a_child_may_close_its_copy_of_ranks_that_another_thread_is_running(three):
+    with held_by_another_thread(three._lock):
+        in_a_child(three.close)
+    assert three.run(dist.get_rank) == [0, 1, 2]
+
+
 def test_the_ranks_end_with_a_killed_caller_although_its_forked_child_lives(box):
     script = """
         import warnings
@@ -245,27 +254,7 @@ def test_the_ranks_end_with_a_killed_caller_although_its_forked_child_lives(box)
 
 
 def test_a_jupyter_kernel_keeps_its_ranks_between_cells_and_a_restart_ends_them(box, monkeypatch):
-    manager = pytest.importorskip("jupyter_client.manager")
-    pytest.importorskip("ipykernel")
-    monkeypatch.setenv("IPYTHONDIR", str(box.folder))
-    kernel = manager.KernelManager(transport="ipc", ip=str(box.runtime / "kernel"))
-    kernel.start_kernel()
-    client = kernel.client()
-
-    def cell(code, interrupt_at=None):
-        shown = []
-
-        def collect(message):
-            shown.append(message["content"].get("text", ""))
-            if interrupt_at and interrupt_at in shown[-1]:
-                kernel.interrupt_kernel()
-
-        reply = client.execute_interactive(code, output_hook=collect, timeout=60)
-        return reply["content"].get("ename"), "".join(shown).strip()
-
-    try:
-        client.start_channels()
-        client.wait_for_ready(60)
+    with notebook(box, monkeypatch) as (kernel, cell):
         cell("import os, zmqdist as dist; ranks = dist.start(2)")
         cell("def load():\n global data; data = dist.get_rank() + 1\nranks.run(load)")
         assert cell("ranks.run(lambda: data / dist.get_rank())")[0] == "ProcessFailedError"
@@ -276,6 +265,3 @@ def test_a_jupyter_kernel_keeps_its_ranks_between_cells_and_a_restart_ends_them(
         assert len(pids) == 2
         kernel.restart_kernel(now=True)
         eventually(lambda: all_gone(pids))
-    finally:
-        client.stop_channels()
-        kernel.shutdown_kernel(now=True)

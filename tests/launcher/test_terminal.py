@@ -140,13 +140,13 @@ def test_ctrl_c_says_where_each_rank_was_and_the_terminal_keeps_its_echo(session
         dist.barrier()
         if RANK == 2:
             time.sleep(0.3); print("ready"); time.sleep(100)
-        dist.recv(np.ones(1), 2)
+        dist.recv_value(2)
         """
     job = session(3, script)
     job.expect("ready")
     job.type("\x03")
     assert job.finish() == 128 + signal.SIGINT
     first, second = job.shown.partition("interrupted here:\n")[2].splitlines()
-    assert first.startswith("  ranks 0 and 1: /") and first.endswith("/é.py:13, in recv")
+    assert first.startswith("  ranks 0 and 1: /") and first.endswith("/é.py:13, in recv_value")
     assert second.startswith("  rank 2: /") and second.endswith("/é.py:12")
     assert termios.tcgetattr(job.fd)[3] & termios.ECHO

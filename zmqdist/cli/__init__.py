@@ -9,6 +9,7 @@ bench.py     `zmqdist bench`
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -22,10 +23,18 @@ from zmqdist.host.machine import core_count
 from zmqdist.launcher.job import SHUTDOWN_SECONDS
 from zmqdist.launcher.output import say
 
+_PIN_OPTIONS = (
+    ("--pin", "cores", "give each rank cores of its own"),
+    ("--pin=cores", "cores", argparse.SUPPRESS),
+    ("--pin=auto", "auto", "bind each rank to one NUMA node, if they divide evenly (the default)"),
+    ("--pin=none", "none", "do not bind the ranks"),
+)
 _NOT_OPTIONS = {"command", "module", "program"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # a path may hold any bytes
     arguments, unknown = _parser().parse_known_args(argv)
     try:
         if unknown:
@@ -67,12 +76,22 @@ def _parser() -> argparse.ArgumentParser:
 
     usage = "zmqdist run -n N [options] (script.py | -m module) [arguments ...]"
     run = command("run", "run a script on several ranks", usage)
-    command("info", "show versions, cores, shared memory and the transport table")
-    command("bench", "time the main collectives on this machine")
+    info = command("info", "show versions, cores, shared memory, placement and the transport table")
+    bench = command("bench", "time the main collectives on this machine")
+    bench.add_argument(
+        "--scaling",
+        nargs="?",
+        const="zmqdist-scaling.png",
+        metavar="PLOT",
+        help="time groups from 2 ranks up to N, and plot that (default: %(const)s)",
+    )
     run.add_argument(
         "-m", "--module", dest="module", action="store_true", help="run a module, as python -m does"
     )
-    run.add_argument("--pin", action="store_true", help="give each rank its own share of the cores")
+    # Each form is an option of its own, or a bare --pin would take the script for its value.
+    for option, mode, text in _PIN_OPTIONS:
+        for each in (run, info):
+            each.add_argument(option, dest="pin", action="store_const", const=mode, help=text)
     run.add_argument(
         "--keep-going", action="store_true", help="let the other ranks go on when one fails"
     )
@@ -126,8 +145,11 @@ def _act(arguments: argparse.Namespace) -> int:
 
         return run(arguments, ranks)
     if arguments.command == "info":
-        from zmqdist.cli.info import show
+        from zmqdist.cli import info
+
+        info.show(ranks, arguments.pin)
     else:
-        from zmqdist.cli.bench import show
-    show(ranks)
+        from zmqdist.cli import bench
+
+        bench.show_scaling(ranks, arguments.scaling) if arguments.scaling else bench.show(ranks)
     return 0

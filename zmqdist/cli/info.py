@@ -1,5 +1,7 @@
 """`zmqdist info`: what a job would find on this machine, with advice where something is short."""
 
+import itertools
+import operator
 import platform
 import resource
 from importlib import metadata
@@ -8,32 +10,42 @@ import shm
 from zmqdist import __version__
 from zmqdist.base.units import MIB, format_bytes
 from zmqdist.errors import DistError
-from zmqdist.host import folder
+from zmqdist.host import folder, topology
 from zmqdist.host.machine import core_count
 from zmqdist.host.variables import misspellings
+from zmqdist.launcher.environment import environment_for
 from zmqdist.launcher.functions import launch
 from zmqdist.process_group.options import Options
 from zmqdist.transports import tuning
+from zmqdist.transports.shm import least_bytes
 
 _ENOUGH_MEMORY = 256 * MIB
 
 
-def show(ranks: int) -> None:
+def show(ranks: int, pin: str | None) -> None:
     cores, free = core_count(), shm.free_bytes()
     sizes = tuning.sizes_for(ranks, Options().threshold, tuning.budget_for(ranks, 0, free))
-    if free < shm.board_bytes(ranks, sizes.mailbox, sizes.slot):
+    if free < least_bytes(ranks, sizes):
         sizes = tuning.sizes_without_shared_memory(ranks)
+    nodes, threads = topology.current(), environment_for(ranks)["OMP_NUM_THREADS"]
+    placement = topology.place(nodes, ranks, topology.pin_mode(pin))
     rows = {
         "zmqdist": __version__,
         "Python": f"{platform.python_version()} on {platform.machine()}",
         **{name: _version(name) for name in ("numpy", "pyzmq", "torch")},
         "usable cores": cores,
+        "NUMA nodes": ", ".join(f"{len(node)} whole cores" for node in nodes),
         "vector level": shm.vector_level(),
         "free shared memory": format_bytes(free),
         "sockets in": folder.path(),
     }
     for name, value in rows.items():
         print(f"{name:20}{value}")
+    print(f"\nPlacement of {ranks} ranks, with OMP_NUM_THREADS={threads}:")
+    for cpus, run in itertools.groupby(enumerate(placement), key=operator.itemgetter(1)):
+        first, *others = (rank for rank, _ in run)
+        who = f"ranks {first} to {others[-1]}" if others else f"rank {first}"
+        print(f"  {who:18}{f'CPUs {topology.format_cpus(cpus)}' if cpus else 'not bound'}")
     print(f"\nTransports for {ranks} ranks, by the size of a piece:")
     for transport, span in _spans(sizes):
         print(f"  {transport:18}{span}")
@@ -80,7 +92,7 @@ def _cma_span(sizes: tuning.Sizes) -> str:
 def _try_cma() -> bool:
     from zmqdist.api.groups import require_member
 
-    return require_member(None).engine.try_kernel()
+    return require_member(None).engine.reads_through_kernel
 
 
 def _advice(ranks: int, cores: int, free: int) -> list[str]:

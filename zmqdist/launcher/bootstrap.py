@@ -3,13 +3,16 @@ user's code has had its chance to set environment variables.
 
     bootstrap.py LIFELINE_FD CHANNEL_FD ERROR_CODE KIND [TARGET [ARGS ...]]
 
-The kind is `script`, `module`, `command` (any executable) or `tasks` (see worker.py).
+The kind is `script`, `module`, `command` (any executable) or `tasks`. With `tasks`, the `serve`
+function of the target module takes over; that is worker.py unless given.
 
 The channel is a socket to the launcher. A report on it is a length and a marshalled tuple:
 
-    ("stacks", fd)      SIGURG makes this rank write its stack to that file
+    ("stacks", fd)      signals make this rank write its stacks to that file; see stacks.py
     ("started",)        a task from `Ranks.run` has been unpickled, and SIGINT would interrupt it
+    ("kept", ...)       the globals that tasks have assigned, and the code that they have kept
     ("result", pickle)  a task has returned
+    ("batch", seconds)  a pool's worker has finished with a batch of tasks
     ("raised", ...)     a task has raised, and the rank stays for the next one
     ("failure", ...)    the rank is about to exit with an error
 
@@ -21,6 +24,7 @@ import contextlib
 import ctypes
 import faulthandler
 import fcntl
+import importlib
 import marshal
 import os
 import signal
@@ -43,12 +47,12 @@ def main() -> None:
     def report(*message: object) -> None:
         if os.getpid() == rank:  # not in a child that the user's code has forked
             data = marshal.dumps(message)  # type: ignore[arg-type]
-            with open(int(channel), "wb", closefd=False) as pipe:
-                pipe.write(len(data).to_bytes(8, "little"))
-                pipe.write(data)
+            unsent = memoryview(len(data).to_bytes(8, "little") + data)
+            while unsent:
+                unsent = unsent[os.write(int(channel), unsent) :]
 
     def report_error(event: str, error: BaseException, code: int = 1) -> None:
-        now = time.monotonic()
+        now = _now()
         with contextlib.suppress(Exception):  # the program may have closed or replaced it
             sys.stdout.flush()
         worker = sys.modules.get("zmqdist.launcher.worker") if kind == "tasks" else None
@@ -58,6 +62,7 @@ def main() -> None:
     # conda's builds of Python lack `os.memfd_create`. The flag is MFD_CLOEXEC.
     if (stacks := ctypes.CDLL(None).memfd_create(b"zmqdist-stacks", 1)) >= 0:
         faulthandler.register(signal.SIGURG, stacks, all_threads=False)
+        faulthandler.register(signal.SIGRTMIN + 1, stacks)
         report("stacks", stacks)
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _breakpoint
@@ -65,16 +70,15 @@ def main() -> None:
     try:
         if kind == "tasks":
             _adopt_launchers_settings(int(channel))
-            from zmqdist.launcher.worker import serve
-
-            serve(int(channel), report, report_error)
+            module = importlib.import_module(*arguments or ["zmqdist.launcher.worker"])
+            module.serve(int(channel), report, report_error)
         else:
             sys.argv = arguments
             _run_program(kind, arguments[0])
     except SystemExit as stop:
         code = stop.code & 0xFF if isinstance(stop.code, int) else int(stop.code is not None)
         if code:
-            report("failure", time.monotonic(), code, "", _blamed(stop), None)
+            report("failure", _now(), code, "", _blamed(stop), None)
         raise
     except BaseException as error:
         if os.getpid() != rank:
@@ -91,26 +95,28 @@ def main() -> None:
 
 
 def _tie_to_launcher(lifeline: int) -> None:
-    """Have the kernel kill this rank and its children when the launcher's end of a pipe closes.
+    """Have the kernel kill this rank and its children when its lifeline is hung up.
 
     That works whatever the rank is doing, and needs no thread.
     """
     os.setpgid(0, 0)
-    # The ranks share the pipe, but whom to signal is a setting of the open file.
-    own = os.open(f"/proc/self/fd/{lifeline}", os.O_RDONLY | os.O_NONBLOCK)
-    os.dup2(own, lifeline)
-    os.close(own)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     with contextlib.suppress(BlockingIOError):
-        os.read(lifeline, 1)
-        os._exit(1)  # it has closed already
+        with contextlib.suppress(ConnectionResetError):
+            os.read(lifeline, 1)
+        os._exit(1)  # the launcher has gone already
     try:  # give up the terminal, which would stop a process outside its foreground for reading
         with open("/dev/tty", "rb", buffering=0) as terminal:
             fcntl.ioctl(terminal, termios.TIOCNOTTY)
     except OSError:
         pass
+
+
+def _now() -> float:
+    """As `zmqdist.base.clock.monotonic`, since the program may have frozen `time.monotonic`."""
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
 
 
 def _breakpoint(*_: object, **__: object) -> None:
@@ -131,6 +137,8 @@ def _run_program(kind: str, target: str) -> None:
     if kind == "module" or is_archive:
         import runpy
 
+        # `python -m` calls this private function. `run_module` would run the code in a temporary
+        # `__main__`, which exit handlers and other threads would find replaced.
         name = "__main__" if is_archive else target
         runpy._run_module_as_main(name, not is_archive)  # type: ignore[attr-defined]
         return

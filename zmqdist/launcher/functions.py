@@ -12,7 +12,8 @@ from zmqdist.errors import ProcessFailedError
 from zmqdist.launcher import task as tasks
 from zmqdist.launcher.job import Job
 from zmqdist.launcher.ranks import Ranks
-from zmqdist.launcher.task import Mode, Task, result_of
+from zmqdist.launcher.task import Mode, Task
+from zmqdist.serialization import frame
 
 T = TypeVar("T")
 
@@ -88,7 +89,7 @@ def launch(
         if rank.result is None:
             problem = f"rank {rank.number} exited with code 0 before its function had returned"
             raise ProcessFailedError(problem, rank.number, 0)
-        results.append(result_of(rank.result))
+        results.append(frame.load(rank.result))
     return results
 
 
@@ -129,12 +130,12 @@ def spawn(
 @contextlib.contextmanager
 def started(task: Task, mode: Mode, nprocs: int, **options: Any) -> Iterator[Job]:
     """A job whose ranks run one task, and then exit. The `options` are those of `Job`."""
-    pickled = tasks.pack(task)
+    parcel = tasks.Packer().pack(task)
     with Job(["tasks"], nprocs, **options) as job:
         channels = [rank.channel for rank in job.ranks]
         tasks.send_settings(channels)
-        tasks.send(channels, pickled, mode)
-        del pickled  # it may hold copies of the arguments
+        tasks.send(channels, parcel, mode)
+        del parcel  # it may hold copies of the arguments
         yield job
 
 

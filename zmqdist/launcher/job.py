@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-import os
 import selectors
 import signal
 import socket
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from io import FileIO
+from collections.abc import Callable, Mapping, Sequence
 
 from shm import MAX_RANKS
+from zmqdist.base import clock
 from zmqdist.base.units import variable
 from zmqdist.errors import DistTimeoutError, ProcessFailedError, name_ranks
-from zmqdist.host import folder
+from zmqdist.host import folder, topology
 from zmqdist.host.descriptors import make_room_for
-from zmqdist.host.machine import core_count, usable_cores
+from zmqdist.host.program import refuse_if_imported_by_multiprocessing
 from zmqdist.host.variables import trace_variable
 from zmqdist.launcher import terminal
+from zmqdist.launcher.environment import environment_for, on_cpus
+from zmqdist.launcher.lifelines import Lifelines
 from zmqdist.launcher.output import Console, Routes, Tagger
 from zmqdist.launcher.rank import Failure, Rank
 from zmqdist.wire import endpoint as endpoints
@@ -51,20 +51,22 @@ class Job:
         *,
         variables: Mapping[str, str] | None = None,
         tolerates: Callable[[Failure], bool] = lambda _: False,
-        pin: bool = False,
+        pin: str | None = None,
         error_code: int = 1,
         tags: bool = True,
         routes: Routes | None = None,
     ) -> None:
         if not 1 <= operator.index(size) <= MAX_RANKS:
             raise ValueError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {size}")
+        refuse_if_imported_by_multiprocessing()
         make_room_for(_DESCRIPTORS_FOR_A_RANK * size, f"{size} ranks")
         self.ranks: list[Rank] = []
         self._program, self._size = [str(error_code), *program], size
         self._variables, self._routes = variables or {}, routes or {}
         self._console = Console(tags)
         self._notices: list[str] = []
-        self._tolerates, self._pin = tolerates, pin
+        self._tolerates = tolerates
+        self._cpus = topology.place(topology.current(), size, topology.pin_mode(pin))
         self._term_at = self._kill_at = self._explain_at = math.inf
         self._failed = False
         self._shown: set[int] = set()
@@ -87,14 +89,14 @@ class Job:
 
     def disown(self) -> None:
         """In a forked child, which must not keep the ranks alive if the launcher is killed."""
-        self._lifeline.close()
+        self._lifelines.close()
         for rank in self.ranks:
             rank.close_pipes()
 
     def wait(self, seconds: float = math.inf) -> list[Rank]:
         """Pass on output and act on failures. Returns the ranks that still run after `seconds`."""
         try:
-            self.watch(time.monotonic() + seconds)
+            self.watch(clock.monotonic() + seconds)
         except KeyboardInterrupt:
             self.shut_down(signal.SIGINT)
             self.watch(math.inf)
@@ -137,28 +139,28 @@ class Job:
         """Pass on a signal from outside, and kill the ranks that outlast it by `seconds`."""
         if number == signal.SIGINT:
             self.report_places()
-        self._explain_at = time.monotonic() + _TERM_SECONDS
+        self._explain_at = clock.monotonic() + _TERM_SECONDS
         self.end(number, seconds)
 
     def end(self, number: int, seconds: float = _TERM_SECONDS) -> None:
         """Send a signal now, and SIGKILL to the ranks that outlast it."""
         self._term_at = math.inf
-        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+        self._kill_at = min(self._kill_at, clock.monotonic() + seconds)
         from_keyboard = number in _KEYBOARD_SIGNALS and terminal.is_in_foreground()
         for rank in self.ranks:  # a terminal would signal a program's children too
             rank.send_signal(number, ending=True, with_children=from_keyboard)
 
     def _start(self, stack: contextlib.ExitStack) -> None:
-        endpoint, cores = endpoints.private(), usable_cores()
+        endpoint = endpoints.private()
         shared = self._environment(endpoint)
         store_stack = stack.enter_context(contextlib.ExitStack())  # closed after the ranks
-        # The kernel kills the ranks once no process has the other end; see bootstrap.py.
-        lifeline, self._lifeline = (
-            stack.enter_context(FileIO(fd, mode)) for fd, mode in zip(os.pipe(), "rw", strict=True)
-        )
+        self._lifelines = stack.enter_context(contextlib.closing(Lifelines()))
         for number in range(self._size):
             own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number))
-            with _on_cores(_share(cores, number, self._size) if self._pin else None):
+            with (
+                self._lifelines.new() as lifeline,
+                on_cpus(self._cpus[number]),
+            ):
                 rank = Rank(
                     number,
                     self._program,
@@ -166,6 +168,7 @@ class Job:
                     lifeline.fileno(),
                     self._console,
                     self._routes,
+                    has_input=number == 0,
                 )
                 stack.callback(rank.close)
             self.ranks.append(rank)
@@ -182,11 +185,9 @@ class Job:
         defaults = {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(_free_port()),  # for torch's own rendezvous
-            "OMP_NUM_THREADS": str(max(1, core_count() // self._size)),
-            "PYTHONUNBUFFERED": "1",
         }
         return {
-            **os.environ,
+            **environment_for(self._size),
             **{name: value for name, value in defaults.items() if not variable(name)},
             **self._variables,
             "WORLD_SIZE": str(self._size),
@@ -198,7 +199,7 @@ class Job:
         """Pass on output and act on failures, until the ranks end or either condition holds."""
         selector = self._selector
         while running := [rank for rank in self.ranks if not rank.ended]:
-            now = time.monotonic()
+            now = clock.monotonic()
             if now >= deadline:
                 return
             if until():
@@ -248,7 +249,7 @@ class Job:
             if self._tolerates(failure):
                 self._show(failure)
             elif self._kill_at == math.inf:
-                self._term_at = min(self._term_at, time.monotonic() + NOTICE_SECONDS)
+                self._term_at = min(self._term_at, clock.monotonic() + NOTICE_SECONDS)
 
     def _error_for(self, first: Failure) -> ProcessFailedError:
         if first.rank in self._shown:
@@ -263,22 +264,9 @@ class Job:
         if failure.rank not in self._shown:
             self._shown.add(failure.rank)
             text = failure.traceback or f"{failure.describe()}\n"
-            Tagger(failure.rank, "stderr", self._console).feed(text.encode(errors="replace"))
-
-
-@contextlib.contextmanager
-def _on_cores(cores: list[int] | None) -> Iterator[None]:
-    """Pin the processes that start in the block, from their first instruction, to these cores."""
-    with contextlib.ExitStack() as stack:
-        if cores:
-            stack.callback(os.sched_setaffinity, 0, usable_cores())
-            os.sched_setaffinity(0, cores)
-        yield
-
-
-def _share(cores: list[int], rank: int, size: int) -> list[int]:
-    first = rank * len(cores) // size
-    return cores[first : max(first + 1, (rank + 1) * len(cores) // size)]
+            Tagger(failure.rank, "stderr", self._console).feed(
+                text.encode(errors="backslashreplace")
+            )
 
 
 def _free_port() -> int:

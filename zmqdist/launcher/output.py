@@ -1,24 +1,31 @@
 """Passes on the ranks' output in whole lines, each tagged with its rank.
 
-Where a person is watching, a line that stays unfinished for a moment is shown too, since it may be
-a prompt or a progress bar. What its rank writes next then continues it, unless another rank's
-output has come between.
+Where a person may be watching, a line that stays unfinished for a moment is shown too, since it may
+be a prompt or a progress bar. What its rank writes next then continues it, unless another rank's
+output has come between. A program that reads the output needs every line in one piece, so anywhere
+but on a screen such a line is written again once it is whole.
 """
 
 from __future__ import annotations
 
+import contextlib
+import math
+import os
 import re
 import select
+import stat
 import sys
-import time
 from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
+from zmqdist.base import clock
 from zmqdist.launcher.terminal import is_terminal
 
 STREAMS = ("stdout", "stderr")
 _LONGEST_LINE = 16 * 2**20
+_LONGEST_PROMPT = 4096  # a longer unfinished line is data, except on a screen
 _PAUSE_SECONDS = 0.05
+_PIPE_PAUSE_SECONDS = 0.5  # longer than a busy machine takes between the writes of one `print`
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")  # a carriage return ends a progress bar's line
 
 
@@ -27,16 +34,23 @@ class Console:
 
     def __init__(self, tags: bool = True) -> None:
         self.tags = tags
-        self.open_line: Tagger | None = None
-        """The one whose unfinished line is the last thing shown."""
+        self._open_lines: dict[str, Tagger | None] = {}
+        self._places = {name: "both" if _streams_are_joined() else name for name in STREAMS}
 
-    def end_line(self) -> None:
-        tagger, self.open_line = self.open_line, None
-        if tagger:
+    def open_line(self, stream: str) -> Tagger | None:
+        """The one whose unfinished line is the last thing shown where that stream goes."""
+        return self._open_lines.get(self._places[stream])
+
+    def set_open_line(self, stream: str, tagger: Tagger | None) -> None:
+        self._open_lines[self._places[stream]] = tagger
+
+    def end_line(self, stream: str) -> None:
+        if tagger := self.open_line(stream):
+            self.set_open_line(stream, None)
             write(tagger.stream, b"\n")
 
     def say(self, sentence: str) -> None:
-        self.end_line()
+        self.end_line("stderr")
         say(sentence)
 
 
@@ -58,19 +72,23 @@ class Tagger:
         self.tag = b"[%d] " % rank if self._console.tags else b""
         self._unfinished = bytearray()
         self._unfinished_since = 0.0
-        self._is_watched = _is_watched(stream)
+        self._is_on_screen = _is_screen(stream)
+        self._pause = _pause_for(stream)
+        self._shown_start = bytearray()
+        """What has been shown of the current line, if that may have to be written again."""
+        self._was_cut = False
 
     def feed(self, data: bytes) -> None:
         if not self._unfinished:
-            self._unfinished_since = time.monotonic()
-        is_continued = self._console.open_line is self
+            self._unfinished_since = clock.monotonic()
+        is_continued = self._has_open_line()
         if self._unfinished.endswith(b"\r"):  # kept until now, in case a newline followed
             data = bytes([self._unfinished.pop()]) + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
         if end:
             lines = _LINE.findall(bytes(self._unfinished) + data[:end])
             self._unfinished.clear()
-            self._unfinished_since = time.monotonic()
+            self._unfinished_since = clock.monotonic()
             self._show(self.tag.join(lines), leaves_open=False)
         self._unfinished += data[end:]
         if is_continued and not data[:end].endswith(b"\n"):  # as typed text is echoed
@@ -79,30 +97,63 @@ class Tagger:
             self.finish()
 
     def show_if_paused(self, now: float) -> None:
-        if self._unfinished and self._is_watched and now - self._unfinished_since > _PAUSE_SECONDS:
+        if self._unfinished and now - self._unfinished_since > self._pause:
             self._show_unfinished()
 
     def finish(self) -> None:
-        if self._unfinished or self._console.open_line is self:
+        if self._unfinished or self._has_open_line():
             self.feed(b"\n")
 
+    def _has_open_line(self) -> bool:
+        return self._console.open_line(self.stream) is self
+
     def _show_unfinished(self) -> None:
+        if (
+            len(self._shown_start) + len(self._unfinished) > _LONGEST_PROMPT
+            and not self._is_on_screen
+        ):
+            return
         if text := bytes(self._unfinished).removesuffix(b"\r"):
             del self._unfinished[: len(text)]
             self._show(text, leaves_open=True)
 
     def _show(self, text: bytes, leaves_open: bool) -> None:
-        if self._console.open_line is not self:
-            self._console.end_line()
+        is_continued = self._has_open_line()
+        self._was_cut |= bool(self._shown_start) and not is_continued
+        if not leaves_open:
+            if self._was_cut:
+                text, is_continued = bytes(self._shown_start) + text, False
+            self._shown_start, self._was_cut = bytearray(), False
+        elif not self._is_on_screen:
+            self._shown_start += text
+        if not is_continued:
+            self._console.end_line(self.stream)
             text = self.tag + text
-        self._console.open_line = self if leaves_open else None
+        self._console.set_open_line(self.stream, self if leaves_open else None)
         write(self.stream, text)
 
 
-def _is_watched(stream_name: str) -> bool:
-    """A terminal, a notebook, or a pipe from a job that reads from a terminal."""
+def _is_screen(stream_name: str) -> bool:
+    """A terminal or a notebook."""
     stream = getattr(sys, stream_name)
-    return is_terminal(stream) or is_terminal(sys.stdin) or "ipykernel" in type(stream).__module__
+    return is_terminal(stream) or "ipykernel" in type(stream).__module__
+
+
+def _pause_for(stream_name: str) -> float:
+    """For how long a line may stay unfinished before it is shown."""
+    if _is_screen(stream_name) or is_terminal(sys.stdin):
+        return _PAUSE_SECONDS
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # it is not a real file
+        if not stat.S_ISREG(os.fstat(getattr(sys, stream_name).fileno()).st_mode):
+            return _PIPE_PAUSE_SECONDS
+    return math.inf
+
+
+def _streams_are_joined() -> bool:
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except (AttributeError, OSError, ValueError):
+        return True
 
 
 def write(stream_name: str, data: bytes) -> None:

@@ -9,16 +9,18 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from zmqdist.base import clock
 from zmqdist.errors import ProcessFailedError
 from zmqdist.host.process import Process
 from zmqdist.launcher import terminal
 from zmqdist.launcher.output import STREAMS, Console, Route, Routes, Tagger
+from zmqdist.private.cpython import interpreter_flags
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap.py")
+_READ_BYTES, _MOST_READS = 2**16, 16  # allocating for a longer read takes system calls
 _CHILDREN_SECONDS = 1.0  # between SIGTERM and SIGKILL, for what a rank leaves running
 
 
@@ -49,7 +51,7 @@ class Failure(NamedTuple):
         if self.exception:
             import pickle
 
-            from zmqdist.rpc.core.exceptions import rebuild
+            from zmqdist.serialization.exceptions import rebuild
 
             error.__cause__ = rebuild(pickle.loads(self.exception))
         return error
@@ -57,12 +59,6 @@ class Failure(NamedTuple):
 
 def signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
-
-
-def _interpreter_flags() -> list[str]:
-    """Those of this process, such as -O and -W. The library's own list lacks some -X options."""
-    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return flags + [f"-X{k}" if v is True else f"-X{k}={v}" for k, v in sys._xoptions.items()]
 
 
 def _sink(tagger: Tagger, route: Route) -> Callable[[bytes], None]:
@@ -85,15 +81,20 @@ class Rank:
         lifeline: int,
         console: Console,
         routes: Routes,
+        has_input: bool,
     ) -> None:
         self.number = number
         self.has_started_task = False
         self.result: bytes | None = None
+        self.kept: Any = [], ([], [])
+        """What its tasks have done to the globals; see serialization/kept_globals.py."""
+        self.batch_seconds: list[float] = []
+        """For a pool's worker: how long each batch has taken, which its caller has yet to hear."""
         self.raised: Failure | None = None
         """The exception of a task after which the rank stays."""
         self.failure: Failure | None = None
         self.stacks_fd: int | None = None
-        """The rank's own descriptor for the file that SIGURG makes it write its stack to."""
+        """The rank's own descriptor for the file that it writes its stacks to; see stacks.py."""
         self.ended = False
         self._signalled = self._outlived_first_failure = False
         self._unread = bytearray()
@@ -109,18 +110,19 @@ class Rank:
             self.channel.fileno(): self._feed_reports,
         }
         self._open_outputs = {out[0], err[0]}
+        os.set_blocking(their_end.fileno(), True)  # a default timeout for sockets undoes that
         try:
             self.process = subprocess.Popen(
                 [
                     sys.executable,
-                    *_interpreter_flags(),
+                    *interpreter_flags(),
                     _BOOTSTRAP,
                     str(lifeline),
                     str(their_end.fileno()),
                     *program,
                 ],
                 env=env,
-                stdin=None if number == 0 else subprocess.DEVNULL,
+                stdin=None if has_input else subprocess.DEVNULL,
                 stdout=out[1],
                 stderr=err[1],
                 pass_fds=(lifeline, their_end.fileno()),
@@ -136,16 +138,20 @@ class Rank:
 
     def read(self, fd: int) -> bool:
         """False once the pipe has closed."""
-        try:
-            data = os.read(fd, 2**20)
-        except BlockingIOError:
-            return True
-        except OSError:  # a terminal closes this way, and so does a socket with an unread task
-            data = b""
-        self.readers[fd](data)
-        if not data:
-            self._open_outputs.discard(fd)
-        return bool(data)
+        for _ in range(_MOST_READS):
+            try:
+                data = os.read(fd, _READ_BYTES)
+            except BlockingIOError:
+                break
+            except OSError:  # a terminal closes this way, and so does a socket with an unread task
+                data = b""
+            self.readers[fd](data)
+            if not data:
+                self._open_outputs.discard(fd)
+                return False
+            if len(data) < _READ_BYTES:
+                break
+        return True
 
     def poll(self) -> None:
         """Notice the process's end, and take along whatever it had started.
@@ -155,7 +161,7 @@ class Rank:
         """
         if self.ended or (self._children_end_at is None and not self._notice_exit()):
             return
-        if self._open_outputs and time.monotonic() < (self._children_end_at or 0):
+        if self._open_outputs and clock.monotonic() < (self._children_end_at or 0):
             return
         self._kill(signal.SIGKILL, with_children=True)
         self.process.wait()
@@ -201,14 +207,14 @@ class Rank:
             code = status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
         except ChildProcessError:  # the caller ignores SIGCHLD, so the code is lost
             code = self.process.wait()
-        self._children_end_at = time.monotonic() + _CHILDREN_SECONDS
+        self._children_end_at = clock.monotonic() + _CHILDREN_SECONDS
         for number in (signal.SIGTERM, signal.SIGCONT):
             self._kill(number, with_children=True)
         for fd in self.readers:
             self.read(fd)
         if code and not self.failure and not self._signalled:
             time_is_exact = self._outlived_first_failure
-            self.failure = Failure(False, time_is_exact, time.monotonic(), self.number, code, "")
+            self.failure = Failure(False, time_is_exact, clock.monotonic(), self.number, code, "")
         return True
 
     def _kill(self, number: int, with_children: bool) -> None:
@@ -230,10 +236,14 @@ class Rank:
         while len(self._unread) >= (end := 8 + int.from_bytes(self._unread[:8], "little")):
             kind, *details = marshal.loads(self._unread[8:end])
             del self._unread[:end]
-            if kind == "started":
+            if kind == "batch":
+                self.batch_seconds += details
+            elif kind == "started":
                 self.has_started_task = True
             elif kind == "result":
                 self.result = details[0]
+            elif kind == "kept":
+                self.kept = details
             elif kind == "stacks":
                 self.stacks_fd = details[0]
             elif kind == "raised":

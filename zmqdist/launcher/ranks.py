@@ -7,19 +7,21 @@ import math
 import os
 import signal
 import socket
+import sys
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
+from zmqdist.base import clock
 from zmqdist.errors import DistError, ProcessFailedError
 from zmqdist.host.lifetime import Closer, Stage
+from zmqdist.launcher import interrupts
 from zmqdist.launcher import task as tasks
-from zmqdist.launcher.globals import SentGlobals
-from zmqdist.launcher.inheritance import Pickled
 from zmqdist.launcher.job import NOTICE_SECONDS, SHUTDOWN_SECONDS, Job
 from zmqdist.launcher.rank import Rank
-from zmqdist.launcher.task import Mode, Task
+from zmqdist.launcher.task import Mode, Parcel, Task
+from zmqdist.serialization import frame, kept_globals, lasting
+from zmqdist.serialization.kept_globals import Key
 
 T = TypeVar("T")
 
@@ -39,7 +41,7 @@ class Ranks:
         self._job = job = Job(["tasks"], nprocs, variables=variables).__enter__()
         self._closer = Closer(self, Stage.GROUPS, lambda: _shut_down(job), job.disown)
         self._pid, self._lock = os.getpid(), threading.RLock()
-        self._sent_globals = SentGlobals(remember=True)
+        self._packer = tasks.Packer(is_lasting=True)
         self._closed_because: str | None = None
         self._interrupts = 0
         with self._closing_on_error():
@@ -54,7 +56,8 @@ class Ranks:
 
         Args:
             fn: The function, which may be a closure or come from a notebook.
-            *args: Its positional arguments. Each rank gets a copy.
+            *args: Its positional arguments. Each rank gets a copy, which it keeps if the argument
+                is a global.
             **kwargs: Its keyword arguments.
 
         Returns:
@@ -64,24 +67,87 @@ class Ranks:
             ProcessFailedError: A rank raised, and that exception is the `__cause__`. Or a rank
                 died, which closes the others.
             TypeError: The function or its arguments cannot be pickled.
+            ValueError: It cannot be known whether you have changed a global; use `push`.
             DistError: The ranks have been closed.
         """
-        if os.getpid() != self._pid:
-            raise DistError("ranks belong to the process that started them, not to a forked child")
-        with self._lock:
-            if self._closed_because:
-                raise DistError(f"{self._closed_because}; call start() for new ranks")
-            for rank in self._job.ranks:
-                rank.has_started_task = False
-            try:
-                pickled = tasks.pack(Task(fn, args, kwargs), self._sent_globals)
-                results = self._run_and_recover(pickled)
-            finally:
-                self._sent_globals.finish_task(all(r.has_started_task for r in self._job.ranks))
-        return [tasks.result_of(result) for result in results]
+        return self._run(Task(fn, args, kwargs))
+
+    def push(self, /, **values: Any) -> None:
+        """Set global variables on every rank, for the functions of the calling code to use.
+
+        The ranks keep them until you push others, or change your own globals of those names.
+        Pushing a global under its own name resets it, along with the globals that share its parts.
+        Pushing a class resets its attributes.
+
+        Args:
+            **values: The globals' names and values. Each rank gets a copy.
+
+        Raises:
+            TypeError: A value cannot be pickled.
+            DistError: The ranks have been closed.
+
+        Example:
+            >>> def count():
+            ...     global total
+            ...     total += dist.get_rank()
+            >>> with dist.start(2) as ranks:
+            ...     ranks.push(total=10)
+            ...     _ = ranks.run(count)
+            ...     ranks.pull("total")
+            [10, 11]
+        """
+        namespace, key = sys._getframe(1).f_globals, self._packer.sent.key
+        self._run(Task(tuple), {key(namespace, name): value for name, value in values.items()})
+
+    def pull(self, name: str) -> list[Any]:
+        """Fetch a global variable from every rank.
+
+        Args:
+            name: The global's name.
+
+        Returns:
+            A copy of each rank's value, in rank order.
+
+        Raises:
+            ProcessFailedError: A rank has no such global, or cannot pickle it.
+            DistError: The ranks have been closed.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"pull takes a global's name, not {type(name).__name__}")
+        key = self._packer.sent.key(sys._getframe(1).f_globals, name.strip())
+        return self._run(Task(kept_globals.value_of, (lasting.Use(key),)))
+
+    def shared_empty(self, shape: int | Iterable[int], dtype: Any = "float64") -> Any:
+        """Make a writable array in shared memory, for the ranks to fill in place.
+
+        The array and its views reach the ranks by reference, as arguments or as globals. It starts
+        filled with zeros, and lasts as long as any view of it.
+
+        Args:
+            shape: The array's shape.
+            dtype: A numpy or torch dtype, or its name.
+
+        Returns:
+            A numpy array.
+
+        Raises:
+            DistBackendError: The array does not fit in shared memory.
+
+        Example:
+            >>> with dist.start(2) as ranks:
+            ...     out = ranks.shared_empty(2, int)
+            ...     _ = ranks.run(lambda: out.put(dist.get_rank(), 7))
+            >>> out
+            array([7, 7])
+        """
+        from zmqdist.api.shared_arrays import empty_by_reference
+
+        return empty_by_reference(shape, dtype)
 
     def close(self) -> None:
         """End the ranks, and wait until they have gone. Doing so twice is harmless."""
+        if os.getpid() != self._pid:  # they are the parent's, and its threads may hold the lock
+            return
         with self._lock:
             self._closed_because = self._closed_because or "the ranks have been closed"
             self._closer()
@@ -101,10 +167,28 @@ class Ranks:
     def __reduce__(self) -> NoReturn:
         raise TypeError("Ranks belong to the process that started them, and cannot be pickled")
 
-    def _run_and_recover(self, pickled: Pickled) -> list[bytes]:
+    def _run(self, task: Task, pushed: Mapping[Key, Any] = {}) -> list[Any]:
+        if os.getpid() != self._pid:
+            raise DistError("ranks belong to the process that started them, not to a forked child")
+        ranks = self._job.ranks
+        with self._lock:
+            if self._closed_because:
+                raise DistError(f"{self._closed_because}; call start() for new ranks")
+            for rank in ranks:
+                rank.has_started_task = False
+            parcel = None
+            try:
+                parcel = self._packer.pack(task, pushed)
+                results = self._run_and_recover(parcel)
+            finally:
+                self._packer.confirm(parcel if all(r.has_started_task for r in ranks) else None)
+                self._packer.sent.note_reports([rank.kept for rank in ranks])
+        return [frame.load(result) for result in results]
+
+    def _run_and_recover(self, parcel: Parcel) -> list[bytes]:
         ranks = self._job.ranks
         with self._counting_interrupts(), self._closing_on_error():
-            self._submit(pickled, Mode.STAY)
+            self._submit(parcel, Mode.STAY)
             self._wait(math.inf, lambda: self._interrupts or any(rank.raised for rank in ranks))
             if self._unfinished():  # those that need the failed rank will raise by themselves
                 self._wait(NOTICE_SECONDS, lambda: self._interrupts)
@@ -131,15 +215,15 @@ class Ranks:
         self._wait(math.inf)
 
     def _run_internal(self, function: Callable[[], None]) -> None:
-        self._submit(tasks.pack(Task(function)), Mode.INTERNAL)
+        self._submit(tasks.pack_internal(function), Mode.INTERNAL)
         self._wait(math.inf, lambda: any(rank.raised for rank in self._job.ranks))
         if failures := sorted(rank.raised for rank in self._job.ranks if rank.raised):
             raise failures[0].error()
 
-    def _submit(self, pickled: Pickled, mode: Mode) -> None:
+    def _submit(self, parcel: Parcel, mode: Mode) -> None:
         for rank in self._job.ranks:
             rank.result = rank.raised = None
-        tasks.send(self._channels(), pickled, mode)
+        tasks.send(self._channels(), parcel, mode)
 
     def _wait(self, seconds: float, until: Callable[[], object] = lambda: False) -> None:
         """Until every rank has finished its task. Raises if one has died, or at a second Ctrl-C."""
@@ -149,7 +233,7 @@ class Ranks:
             return any(rank.failure or rank.ended for rank in job.ranks)
 
         job.watch(
-            time.monotonic() + seconds,
+            clock.monotonic() + seconds,
             lambda: not self._unfinished() or until() or self._interrupts > 1 or has_lost_a_rank(),
         )
         if self._interrupts > 1:
@@ -186,11 +270,15 @@ class Ranks:
         def count(*_: object) -> None:
             self._interrupts += 1
 
-        with contextlib.ExitStack() as stack:
-            on_main_thread = threading.current_thread() is threading.main_thread()
-            if on_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, count))
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if not on_main_thread or interrupts.handler() is not signal.default_int_handler:
             yield
+            return
+        try:
+            interrupts.set_handler(count)
+            yield
+        finally:
+            interrupts.set_handler(signal.default_int_handler)
 
 
 def _shut_down(job: Job) -> None:

@@ -5,27 +5,28 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import signal
-import socket
-import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
+from zmqdist.host.descriptors import Descriptor
+from zmqdist.launcher import interrupts
 from zmqdist.launcher import task as tasks
 from zmqdist.launcher.task import Mode
+from zmqdist.serialization import frame, kept_globals
+from zmqdist.serialization.definitions import LAUNCHER
+from zmqdist.serialization.pickling import pack
 
 Report = Callable[..., None]
 
 
 def serve(fd: int, report: Report, report_error: Report) -> None:
     """Returns after a task that is the rank's last, or when the launcher has no more."""
-    _fork_by_default()
-    pid, channel = os.getpid(), socket.socket(fileno=os.dup(fd))
+    pid, channel = os.getpid(), tasks.open_channel(fd)
+    kept = _KeptReporter(report)
     with channel:
-        while os.getpid() == pid and (received := tasks.receive(channel)):
-            mode, fds = received
+        while os.getpid() == pid and (received := tasks.receive_files(channel)):
+            mode, files = Mode(received[0]), received[1]
             if mode in (Mode.LAUNCH, Mode.SPAWN):
-                report("result", _run(mode, tasks.unpack(fds)))
+                report("result", _run(mode, tasks.unpack(files)))
                 return
             from zmqdist.launcher import recovery
 
@@ -34,17 +35,16 @@ def serve(fd: int, report: Report, report_error: Report) -> None:
                 if mode is Mode.STAY:
                     recovery.remember_groups()
                 with _interruptible(mode is Mode.STAY):
-                    task = tasks.unpack(fds)
-                    if mode is Mode.STAY:
-                        report("started")
-                    result = _run(mode, task)
+                    result = _unpack_and_run(mode, files, report)
             except BaseException as error:
                 if os.getpid() != pid:  # in a child that the task has forked
                     raise
                 recovery.abandon_groups()
+                kept.report_if_changed()
                 report_error("raised", error)
             else:
                 recovery.note_idle(True)
+                kept.report_if_changed()
                 report("result", result)
 
 
@@ -52,26 +52,42 @@ def pickle_exception(error: BaseException) -> bytes | None:
     """For the caller's `__cause__`."""
     with contextlib.suppress(Exception):  # the traceback is reported anyway
         if isinstance(error, Exception):
-            from zmqdist.rpc.core.exceptions import describe
+            from zmqdist.serialization.exceptions import describe
 
-            return pickle.dumps(describe(error, "", same_program=True)._replace(origin=""))
+            return pickle.dumps(describe(error, receiver=LAUNCHER))
     return None
+
+
+class _KeptReporter:
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._last: object = None
+
+    def report_if_changed(self) -> None:
+        if (now := kept_globals.after_task()) != self._last:
+            self._report("kept", now[0], tuple(now[1]))
+            self._last = now
+
+
+def _unpack_and_run(mode: Mode, files: list[Descriptor], report: Report) -> bytes:
+    """The task is gone when this returns, so that its code does not count as kept."""
+    task = tasks.unpack(files)
+    if mode is Mode.STAY:
+        report("started")
+    return _run(mode, task)
 
 
 def _run(mode: Mode, task: tasks.Task) -> bytes:
     """Returns the pickled result."""
     function, args, kwargs, with_result = task
     if mode is Mode.SPAWN:  # the function must be able to set variables before numpy is loaded
-        result = function(int(os.environ["RANK"]), *args, **kwargs)
-        return pickle.dumps((pickle.dumps(result if with_result else None), []))
+        args = (int(os.environ["RANK"]), *args)
+    elif mode is Mode.LAUNCH:
+        from zmqdist.api.groups import init_process_group
 
-    from zmqdist.api.groups import init_process_group
-    from zmqdist.serialization.pickling import pack
-
-    if mode is Mode.LAUNCH:
         init_process_group()
-    stream, buffers = pack(function(*args, **kwargs), same_program=True)
-    return pickle.dumps((stream, [bytearray(buffer) for buffer in buffers]), 5)
+    result = function(*args, **kwargs)
+    return frame.to_bytes(pack(result if with_result else None, LAUNCHER))
 
 
 @contextlib.contextmanager
@@ -86,17 +102,7 @@ def _interruptible(allowed: bool) -> Iterator[None]:
             raise KeyboardInterrupt
 
     try:
-        signal.signal(signal.SIGINT, interrupt)
+        interrupts.set_handler(interrupt)
         yield
     finally:
         allowed = False
-
-
-def _fork_by_default() -> None:
-    """Python 3.14's usual way to start a process runs `__main__`'s file again, which may be missing
-    or may launch the job once more. The function can still choose another way."""
-    if sys.version_info >= (3, 14):
-        import multiprocessing
-
-        default: Any = multiprocessing.context._default_context
-        default._default_context = multiprocessing.get_context("fork")

@@ -9,7 +9,6 @@ import math
 import os
 import signal
 import tempfile
-import time
 import types
 import unittest
 from collections.abc import Callable
@@ -17,11 +16,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from zmqdist.base import clock
 from zmqdist.base.units import Timeout, to_seconds
+from zmqdist.launcher import stacks
 from zmqdist.launcher.functions import started
 from zmqdist.launcher.job import Job
 from zmqdist.launcher.rank import Failure, Rank
-from zmqdist.launcher.task import Mode, Task, result_of
+from zmqdist.launcher.task import Mode, Task
+from zmqdist.serialization import frame
 from zmqdist.testing import inside
 from zmqdist.testing.compare import difference
 
@@ -56,6 +58,7 @@ class MultiProcessTestCase(unittest.TestCase):
         self.rank = self.MAIN_PROCESS_RANK
         self.processes: list[RankProcess] = []
         self.skip_return_code_checks: list[Any] = list(getattr(self, "skip_return_code_checks", ()))
+        self.__method = methodName
         self.__job: Job | None = None
         for name in {methodName, *(name for name in dir(type(self)) if name.startswith("test"))}:
             if callable(test := getattr(type(self), name, None)):
@@ -69,7 +72,11 @@ class MultiProcessTestCase(unittest.TestCase):
     @functools.cached_property
     def file_name(self) -> str:
         """An empty temporary file, the same in every rank, for a `FileStore`."""
-        path = Path(self.__folder, "store")
+        folder = tempfile.TemporaryDirectory(prefix="zmqdist-test-")
+        self.addCleanup(folder.cleanup)
+        for cached in ("file_name", "init_method"):
+            self.addCleanup(vars(self).pop, cached, None)  # a runner may run this test again
+        path = Path(folder.name, "store")
         path.touch(0o600)
         return str(path)
 
@@ -81,7 +88,7 @@ class MultiProcessTestCase(unittest.TestCase):
     @functools.cached_property
     def init_method(self) -> str:
         """A `file://` URL for `file_name`, to pass to `init_process_group`."""
-        return f"file://{quote(self.file_name)}"
+        return f"file://{quote(os.fsencode(self.file_name))}"
 
     def get_timeout(self, test_id: str) -> Timeout:
         """Say how long the ranks of a test may run. Override this to change the limit.
@@ -105,7 +112,7 @@ class MultiProcessTestCase(unittest.TestCase):
         """
         prec, msg = (None, prec) if isinstance(prec, str) else (prec, msg)
         if problem := difference(a, b, prec):
-            self.fail(self._formatMessage(msg, problem))
+            self.__fail(problem, msg)
 
     def assertNotEqual(self, a: Any, b: Any, prec: Any = None, msg: Any = None) -> None:  # type: ignore[override]
         """Fail if `assertEqual` would pass with the same arguments.
@@ -118,7 +125,10 @@ class MultiProcessTestCase(unittest.TestCase):
         """
         prec, msg = (None, prec) if isinstance(prec, str) else (prec, msg)
         if not difference(a, b, prec):
-            self.fail(self._formatMessage(msg, f"{a!r} == {b!r}"))
+            self.__fail(f"{a!r} == {b!r}", msg)
+
+    def __fail(self, problem: str, msg: Any) -> None:
+        self.fail(f"{problem} : {msg}" if self.longMessage and msg is not None else msg or problem)
 
     def _spawn_processes(self) -> None:
         """Start the ranks. Call it in `setUp`."""
@@ -127,7 +137,7 @@ class MultiProcessTestCase(unittest.TestCase):
         if self.__job:
             raise RuntimeError("_spawn_processes() has been called for this test already")
         case = inside.address_of(type(self))
-        arguments = (case, self._testMethodName, self.file_name, self.__folder)
+        arguments = (case, self.__method, self.file_name)
         stack = contextlib.ExitStack()
         self.addCleanup(stack.close)
         job = self.__job = stack.enter_context(
@@ -141,14 +151,6 @@ class MultiProcessTestCase(unittest.TestCase):
         )
         stack.callback(setattr, self, "_MultiProcessTestCase__job", None)
         self.processes = [RankProcess(job, rank) for rank in job.ranks]
-
-    @functools.cached_property
-    def __folder(self) -> str:
-        folder = tempfile.TemporaryDirectory(prefix="zmqdist-test-")
-        self.addCleanup(folder.cleanup)
-        for cached in ("_MultiProcessTestCase__folder", "file_name", "init_method"):
-            self.addCleanup(vars(self).pop, cached, None)  # a runner may run this test again
-        return folder.name
 
     @staticmethod
     def __in_ranks(test: Callable[..., Any]) -> Callable[..., Any]:
@@ -168,7 +170,7 @@ class MultiProcessTestCase(unittest.TestCase):
         def original(test: Any) -> Any:
             return inspect.unwrap(getattr(test, "__func__", test))
 
-        this = original(getattr(type(self), self._testMethodName))
+        this = original(getattr(type(self), self.__method))
         listed = any(original(test) is this for test in self.skip_return_code_checks)
         return listed and failure.exitcode != self.TEST_ERROR_EXIT_CODE
 
@@ -180,14 +182,16 @@ class MultiProcessTestCase(unittest.TestCase):
         seconds = to_seconds(self.get_timeout(self.id()))
         late = job.wait(seconds)
         failures = [failure for failure in job.failures() if not self.__tolerates(failure)]
+        places = stacks.ask(late, stacks.ALL_THREADS, _STACK_SECONDS)
         hangs = [
-            f"rank {number} timed out: it was still running after {seconds:g} s, at\n\n{stack}"
-            for number, stack in _stacks(late, self.__folder).items()
+            f"rank {rank.number} timed out: it was still running after {seconds:g} s, at\n\n"
+            + (places.get(rank) or "(no stack could be had)")
+            for rank in late
         ]
         job.end(signal.SIGKILL)
         job.wait()
 
-        results = [result_of(rank.result) for rank in job.ranks if rank.result]
+        results = [frame.load(rank.result) for rank in job.ranks if rank.result]
         skips = [reason for reason in results if reason is not None]
         causes = [failure for failure in failures if not failure.secondary]
         shown = causes if causes or skips else failures
@@ -214,8 +218,8 @@ class RankProcess:
         return self.exitcode is None
 
     def join(self, timeout: float | None = None) -> None:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while self.is_alive() and time.monotonic() < deadline:
+        deadline = clock.monotonic() + (math.inf if timeout is None else timeout)
+        while self.is_alive() and clock.monotonic() < deadline:
             self._job.wait(0.02)
 
     def terminate(self) -> None:
@@ -223,19 +227,3 @@ class RankProcess:
 
     def kill(self) -> None:
         self._rank.send_signal(signal.SIGKILL, ending=False)
-
-
-def _stacks(ranks: list[Rank], folder: str) -> dict[int, str]:
-    paths = {rank.number: Path(inside.stack_path(folder, rank.number)) for rank in ranks}
-    for rank in ranks:
-        if paths[rank.number].exists():
-            os.kill(rank.process.pid, inside.STACK_SIGNAL)
-            os.kill(rank.process.pid, signal.SIGCONT)
-    deadline = time.monotonic() + _STACK_SECONDS
-    stacks: dict[int, str] = {}
-    while paths and time.monotonic() < deadline:
-        time.sleep(0.1)
-        earlier, stacks = stacks, {n: p.read_text() if p.exists() else "" for n, p in paths.items()}
-        if stacks == earlier and all(stacks.values()):
-            break
-    return {number: stack or "(no stack could be had)" for number, stack in stacks.items()}

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import faulthandler
 import importlib
 import importlib.machinery
 import importlib.util
 import logging
 import os
-import signal
 import sys
 import types
 import unittest
 from typing import Any, NamedTuple
 
-STACK_SIGNAL = signal.SIGRTMIN + 1
 LOADING = "_ZMQDIST_LOADING_TEST"  # set while a rank imports the test's module
 _SCRIPT = "__mp_main__"  # multiprocessing's name for a script that a child runs again
 _log = logging.getLogger("zmqdist.testing")
@@ -87,16 +84,8 @@ def address_of(case: type) -> Address | type:
     return Address(name, os.path.abspath(path), case.__qualname__)
 
 
-def stack_path(folder: str, rank: int) -> str:
-    return os.path.join(folder, f"stack-{rank}")
-
-
-def run_test(
-    rank: int, case: Address | type, method: str, file_name: str, folder: str
-) -> str | None:
+def run_test(rank: int, case: Address | type, method: str, file_name: str) -> str | None:
     """Returns the reason if the test was skipped."""
-    stack = os.open(stack_path(folder, rank), os.O_WRONLY | os.O_CREAT, 0o600)
-    faulthandler.register(STACK_SIGNAL, stack)
     try:
         test = (case.load() if isinstance(case, Address) else case)(method)
         test.rank, test.file_name = rank, file_name
