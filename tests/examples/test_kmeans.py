@@ -2,17 +2,22 @@ import re
 
 import numpy as np
 import pytest
-from sklearn.cluster import KMeans
-from sklearn.datasets import load_digits
 
 from tests.examples.running import run_example
+from tests.jobs import needs
+
+pytestmark = needs("sklearn")
 
 
 def lloyd(points, clusters):
+    from sklearn.cluster import KMeans
+
     return KMeans(clusters, init=points[:clusters], n_init=1, tol=0, algorithm="lloyd").fit(points)
 
 
 def test_the_digits_get_scikit_learns_labels_and_travel_through_a_segment(tmp_path):
+    from sklearn.datasets import load_digits
+
     points = load_digits().data
     expected = lloyd(points, 10)
 

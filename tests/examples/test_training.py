@@ -3,8 +3,9 @@ import re
 import pytest
 
 from tests.examples.running import run_example
+from tests.jobs import needs
 
-pytest.importorskip("torch")
+pytestmark = [pytest.mark.slow, needs("torch")]
 
 
 @pytest.mark.parametrize(("example", "ranks"), [("parameter_server.py", 3), ("ddp.py", 2)])
