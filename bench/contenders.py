@@ -9,6 +9,7 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 
 WORKER = Path(__file__).with_name("worker.py")
+PEERS = Path(os.environ.get("BENCH_PEERS", ".tox/peers")).resolve()
 MPIS = {"Open MPI": "openmpi", "MPICH": "mpich"}
 LIBRARIES = {  # as worker.py calls them
     "zmqdist": "numpy",
@@ -17,20 +18,30 @@ LIBRARIES = {  # as worker.py calls them
     "dist.empty": "shared",
     "tensors": "tensors",
     "torch.distributed": "zmqdist",
-    "null backend": "null",
     "gloo": "gloo",
+    "DeepSpeed": "deepspeed",
     **dict.fromkeys(MPIS, "mpi"),
 }
+DEEPSPEED_NEEDS = [
+    "einops",
+    "hjson",
+    "msgpack",
+    "ninja",
+    "psutil",
+    "py-cpuinfo",
+    "pydantic",
+    "tqdm",
+]
 BATCH_SECONDS = 0.03
 
 
 def mpi_command(name, ranks):
     """Both MPIs install under the same file names, so each gets an environment of its own."""
-    home = Path(os.environ.get("BENCH_PEERS", ".tox/peers")).resolve() / MPIS[name]
+    home = PEERS / MPIS[name]
     if not (home / "bin/mpiexec").exists():
         venv.create(home, with_pip=True)
         subprocess.run(
-            [home / "bin/pip", "install", "-q", MPIS[name], "mpi4py", "numpy"], check=True
+            [home / "bin/pip", "install", "-q", MPIS[name], "mpi4py", "numba-mpi"], check=True
         )
     options = []
     if name == "Open MPI":
@@ -38,6 +49,22 @@ def mpi_command(name, ranks):
         if ranks > len(os.sched_getaffinity(0)):  # makes it yield while it waits
             options += ["--oversubscribe", "--bind-to", "none"]
     return [home / "bin/mpiexec", *options, "-n", str(ranks), home / "bin/python"]
+
+
+def deepspeed_settings():
+    """It is installed apart, and uses this environment's torch to compile its kernels."""
+    home = PEERS / "deepspeed"
+    if not (home / "deepspeed").exists():
+        install = [sys.executable, "-m", "pip", "install", "-q", "--target", home]
+        subprocess.run([*install, *DEEPSPEED_NEEDS], check=True)
+        subprocess.run([*install, "--no-deps", "deepspeed==0.20.4"], check=True)
+    return {
+        "PYTHONPATH": str(home),
+        "PATH": f"{home}/bin{os.pathsep}{os.environ['PATH']}",
+        "TORCH_EXTENSIONS_DIR": str(home / "kernels"),
+        "DS_ACCELERATOR": "cpu",
+        "LOCAL_SIZE": "2",
+    }
 
 
 def zmqdist_command(ranks):
@@ -54,6 +81,7 @@ class Contender:
     def __init__(self, name, ranks):
         launcher = mpi_command(name, ranks) if name in MPIS else zmqdist_command(ranks)
         settings = {"ZMQDIST_SHM_THRESHOLD": "1 TiB"} if name == "zmq transport" else {}
+        settings |= deepspeed_settings() if name == "DeepSpeed" else {}
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/s", backlog=64) as door:
             command = [*launcher, WORKER, LIBRARIES[name], door.address]
             self._job = subprocess.Popen(

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/plan.h"
+#include "engine/plan_steps.h"
 #include "kernels/vector.h"
 
 #define UNCOUNTED __attribute__((no_sanitize("kernel-address")))
@@ -74,7 +74,7 @@ int main(int count, char **arguments)
         piece array = {calloc(bytes + 1, 1), bytes};
         r->control = control_at(shared, i, size, mailbox, slot, 0);
         r->control.fan_in = atoi(arguments[7]);
-        r->plan = (plan){r->pieces, r->pieces + size, .audience = EVERYONE, .largest = bytes};
+        r->plan = (plan){r->pieces, r->pieces + size, .audience = EVERYONE};
         if (!strcmp(arguments[1], "all_reduce")) {
             r->plan.sends[i] = r->plan.receives[i] = array;
             r->plan.reducing = reducer_find(&r->plan.reducer, FLOAT32, SUM);
@@ -82,6 +82,7 @@ int main(int count, char **arguments)
             (i ? r->plan.receives : r->plan.sends)[0] = array;
             r->plan.one_way = true;
         }
+        plan_measure(&r->plan, size);
     }
     for (int finished = 0; finished < size;) {
         for (int i = 0; i < size; i++) {

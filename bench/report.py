@@ -3,8 +3,10 @@
     python -m bench.report RESULTS.json [--print]
 
 Each table replaces what stands between its two markers, so a partial run changes only its own.
+One that has no markers, such as that for tuning `LOAN_FROM`, is only printed.
 """
 
+import itertools
 import json
 import re
 import statistics
@@ -29,35 +31,48 @@ def figure(value, unit="s"):
     return f"{float(f'{value * scale:.3g}'):g} {name}"
 
 
-def ratios(medians):
-    """How many times faster zmqdist is than each kind of peer."""
-    ours = medians["zmqdist"]
-    peers = {"MPI": min((medians[name] for name in MPIS if name in medians), default=None)}
-    peers |= {k: v for k, v in medians.items() if k not in ("zmqdist", "zmq transport", *MPIS)}
-    return {f"vs {name}": value / ours for name, value in peers.items() if value}
+def with_faster_mpi(medians):
+    """The two MPIs become one column."""
+    mpis = [medians[name] for name in MPIS if name in medians]
+    others = {name: value for name, value in medians.items() if name not in MPIS}
+    return others | {"MPI": min(mpis)} if mpis else others
 
 
-def everyday_ratios(medians):
-    """Each of zmqdist's three paths against the peer that a user of that path would have."""
-    mpi = min(medians[name] for name in MPIS)
-    return {
-        "numpy vs MPI": mpi / medians["zmqdist"],
-        "tensors vs MPI": mpi / medians["tensors"],
-        "torch.distributed vs gloo": medians["gloo"] / medians["torch.distributed"],
-    }
+def against(*pairs):
+    """A column for each pair: how many times faster the first is than the second."""
+
+    def ratios(medians):
+        return {
+            f"{ours} vs {peer}".removeprefix("zmqdist "): medians[peer] / medians[ours]
+            for ours, peer in pairs
+            if peer in medians
+        }
+
+    return ratios
 
 
-def shared_ratios(medians):
-    mpi = min(medians[name] for name in MPIS)
-    return {
-        "ordinary vs MPI": mpi / medians["zmqdist"],
-        "dist.empty vs MPI": mpi / medians["dist.empty"],
-        "dist.empty vs ordinary": medians["zmqdist"] / medians["dist.empty"],
-    }
+def against_the_fastest(medians):
+    peers = [value for name, value in medians.items() if name != "zmqdist"]
+    return {"vs the fastest": min(peers) / medians["zmqdist"]} if peers else {}
 
 
-RATIOS = {"everyday": everyday_ratios, "shared": shared_ratios, "fresh": shared_ratios}
-BASELINES = {"decoding": "no communication", "ddp": "silent hook"}
+USUAL_RATIOS = against(*(("zmqdist", peer) for peer in ("MPI", "torch", "DeepSpeed", "oneCCL")))
+RATIOS = {
+    "everyday": against(("zmqdist", "MPI"), ("tensors", "MPI")),
+    "fresh": against(("zmqdist", "MPI"), ("dist.empty", "MPI")),
+    "pool": against_the_fastest,
+}
+WITH_MEANS = ("everyday", "grid", "fresh", "oversubscribed")
+UNSHOWN = {  # times that a ratio or the plot gives
+    "grid": ("MPI", "gloo", "zmq transport", "copy"),
+    "everyday": ("MPI", "tensors"),
+    "fresh": ("MPI", "dist.empty"),
+    **dict.fromkeys(("others", "oversubscribed", "stencil"), ("MPI",)),
+    "bfloat16": ("DeepSpeed", "oneCCL"),
+    "rpc": ("torch",),
+    "store": ("torch",),
+}
+BASELINES = {"decoding": "no communication", "ddp": "silent hook", "fsdp": "ordinary buffers"}
 
 
 def table_of(lines):
@@ -76,23 +91,24 @@ def overheads(row, baseline):
 
 
 def markdown(rows):
-    names = list(dict.fromkeys(["zmqdist"] + [name for row in rows for name in row["medians"]]))
     table = rows[0]["table"]
     if table in BASELINES:
         return overheads(rows[0], BASELINES[table])
-    by_row = [RATIOS.get(table, ratios)(row["medians"]) for row in rows]
-    by_row = [{}] * len(rows) if table == "lines" else by_row
-    peers = list(dict.fromkeys(peer for each in by_row for peer in each))
+    medians = [with_faster_mpi(row["medians"]) for row in rows]
+    ratios = list(map(RATIOS.get(table, USUAL_RATIOS), medians))
+    hidden = UNSHOWN.get(table, ())
+    names = [n for n in dict.fromkeys(itertools.chain(["zmqdist"], *medians)) if n not in hidden]
+    peers = list(dict.fromkeys(itertools.chain(*ratios)))
     lines = [["", *names, *peers]]
-    for row, each in zip(rows, by_row, strict=True):
-        medians = row["medians"]
-        lines.append(
-            [row["row"]]
-            + [figure(medians[name], row["unit"]) if name in medians else "" for name in names]
-            + [times(each[peer]) if peer in each else "" for peer in peers]
-        )
-    if table in ("grid", "oversubscribed", *RATIOS):
-        means = [statistics.geometric_mean(e[peer] for e in by_row if peer in e) for peer in peers]
+    for row, values, each in zip(rows, medians, ratios, strict=True):
+        if not row.get("is_elsewhere"):
+            lines.append(
+                [row["row"]]
+                + [figure(values[name], row["unit"]) if name in values else "" for name in names]
+                + [times(each[peer]) if peer in each else "" for peer in peers]
+            )
+    if table in WITH_MEANS:
+        means = [statistics.geometric_mean(each[peer] for each in ratios) for peer in peers]
         lines.append(
             ["**geometric mean**", *[""] * len(names), *(f"**{times(m)}**" for m in means)]
         )

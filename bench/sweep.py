@@ -11,8 +11,10 @@ import time
 from functools import partial
 
 import numpy as np
+from msgspec.structs import asdict
 
 import zmqdist as dist
+from bench.timing import in_turns
 from zmqdist.base.units import KIB, MIB, format_bytes
 
 NEVER = 2**40
@@ -80,7 +82,7 @@ def sweep(setting):
     groups = []
     for value in values:
         options = dist.ProcessGroup.Options()
-        options._sizes = vars_of(dist.group.WORLD._member.communicator.sizes) | {setting: value}
+        options._sizes = asdict(dist.group.WORLD._member.communicator.sizes) | {setting: value}
         groups.append(dist.new_group(pg_options=options))
     lines = [
         f"{setting:24}"
@@ -88,17 +90,14 @@ def sweep(setting):
     ]
     for operation in operations:
         for size in sizes:
-            calls = [calls_for(operation, size, group) for group in groups]
-            turns = [[microseconds(each, size) for each in calls] for _ in range(7)]
-            medians = "".join(
-                f"{statistics.median(column):10.2f}" for column in zip(*turns, strict=True)
-            )
+            measures = {
+                value: partial(microseconds, calls_for(operation, size, group), size)
+                for value, group in zip(values, groups, strict=True)
+            }
+            samples = in_turns(measures, 7).values()
+            medians = "".join(f"{statistics.median(each):10.2f}" for each in samples)
             lines.append(f"{operation + ' ' + format_bytes(size):24}{medians}")
     return "\n".join(lines)
-
-
-def vars_of(sizes):
-    return {name: getattr(sizes, name) for name in sizes.__struct_fields__}
 
 
 if __name__ == "__main__":

@@ -8,10 +8,28 @@ from functools import partial
 
 import zmqdist
 from bench.timing import in_turns, replay
-from bench.worker import register_null_backend
 
 LAYERS, WIDTH, HEADS, TOKENS = 6, 512, 8, 16
 ROUNDS = 61
+
+
+def register_null_backend(torch):
+    """One that does nothing, to show what torch.distributed itself costs."""
+
+    class Done(torch.distributed.Work):
+        def wait(self, timeout=None):
+            return True
+
+    class Null(torch.distributed.ProcessGroup):
+        def allreduce(self, tensors, opts=None):
+            return Done()
+
+        def barrier(self, opts=None):
+            return Done()
+
+    torch.distributed.Backend.register_backend(
+        "null", lambda store, rank, size, timeout: Null(rank, size), devices=["cpu"]
+    )
 
 
 def token_times():

@@ -1,10 +1,10 @@
-"""The calls that programs make every day, on each path into zmqdist, beside gloo and both MPIs."""
+"""The calls that programs make every day, on each path into zmqdist, beside both MPIs."""
 
 import pytest
 
 from zmqdist.base.units import KIB, MIB, format_bytes
 
-NAMES = ["zmqdist", "tensors", "torch.distributed", "Open MPI", "MPICH", "gloo"]
+NAMES = ["zmqdist", "tensors", "torch.distributed", "Open MPI", "MPICH"]
 ON_ARRAYS = {
     "all_reduce": "all_reduce",
     "async_all_reduce": "async all_reduce",
@@ -33,11 +33,3 @@ def test_everyday_calls(race, contender, row, operation, size):
         contender(name, 2).prepare(operation, size)
         measures[name] = lambda name=name: calls * contender(name, 2).measure()
     race("everyday", row, measures)
-
-
-def test_the_backends_share_of_a_small_all_reduce(race, contender):
-    ours, null = contender("torch.distributed", 2), contender("null backend", 2)
-    ours.prepare("all_reduce", 8)
-    null.prepare("unchecked_all_reduce", 8)
-    measures = {"zmqdist": ours.measure, "null backend": null.measure}
-    race("backend", "torch.distributed.all_reduce, 8 B", measures)

@@ -91,7 +91,7 @@ def test_memory_of_a_shared_array(race):
     race("jobs", "summed PSS added when 4 ranks read a shared 1 GiB", measures, unit="B", rounds=1)
 
 
-@pytest.mark.parametrize("size", [128 * MIB, 512 * MIB, 1280 * MIB])
+@pytest.mark.parametrize("size", [1280 * MIB])
 def test_growth_with_size(race, size):
     def per_gib():
         array = np.full(size // 4, 0, np.float32)
@@ -165,3 +165,9 @@ def test_time_to_notice_a_death(race, operation):
 
     measures = {"zmqdist": lambda: max(dist.launch(noticed_after, 1)[0] for _ in range(10))}
     race("jobs", f"SIGKILL to PeerFailedError in {operation}, worst of 10", measures, rounds=1)
+
+
+def test_a_warm_run(race):
+    with dist.start(2) as ranks:
+        measure = partial(per_call, lambda: ranks.run(lambda: dist.get_rank()), 200)
+        race("jobs", "Ranks.run of a small function", {"zmqdist": measure})

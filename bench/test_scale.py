@@ -15,7 +15,7 @@ from zmqdist.transports import tuning
 CORE = Path(__file__).parents[1] / "shm/csrc"
 
 
-@pytest.fixture(scope="module", params=[16, 64, 256, 512])
+@pytest.fixture(scope="module", params=[64, 512])
 def job(request):
     """Its size, its seconds to start, and its shared and whole memory after some messages."""
     size = request.param
@@ -49,18 +49,6 @@ def test_whole_memory(race, job):
     race("scale", f"summed PSS of {size} ranks", {"zmqdist": lambda: whole}, unit="B", rounds=1)
 
 
-def test_a_warm_run(race):
-    with dist.start(4) as ranks:
-
-        def measure():
-            start = time.perf_counter()
-            for _ in range(200):
-                ranks.run(lambda: None)
-            return (time.perf_counter() - start) / 200
-
-        race("scale", "run() of an empty function on 4 ranks", {"zmqdist": measure})
-
-
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     path = tmp_path_factory.mktemp("lines") / "lines"
@@ -72,10 +60,10 @@ def program(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("ranks", [8, 64, 512])
+@pytest.mark.parametrize("ranks", [64, 512])
 @pytest.mark.parametrize(
     ("operation", "size"),
-    [("barrier", 0), ("broadcast", KIB), *(("all_reduce", n) for n in (8, 4 * KIB, 256 * KIB))],
+    [("barrier", 0), ("all_reduce", 4 * KIB)],
 )
 def test_cache_lines(race, program, operation, size, ranks):
     sizes = tuning.sizes_for(ranks, 0, tuning.budget_for(ranks, 0, 16 * GIB))

@@ -69,7 +69,7 @@ def test_one_request(race, method):
         )
 
 
-@pytest.mark.parametrize("clients", [8, 16, 32, 64])
+@pytest.mark.parametrize("clients", [64])
 def test_barrier_for_each_client(race, clients, repeats=20):
     with server(STORE_SERVER.format("zmqdist")) as port, contextlib.ExitStack() as stack:
         stores = [stack.enter_context(dist.TCPStore("127.0.0.1", port)) for _ in range(clients)]

@@ -2,10 +2,8 @@
 
     worker.py LIBRARY SOCKET
 
-LIBRARY is "mpi"; zmqdist on "numpy", "shared" or "tensors"; or a backend of torch.distributed.
-It imports only numpy and its own library, so that it runs in the MPI environments too. Every
-library is called the same way, in a loop: through a `functools.partial` with positional arguments,
-or through a small function where a step takes several calls.
+LIBRARY is "mpi" or "deepspeed"; zmqdist on "numpy", "shared" or "tensors"; or a backend of
+torch.distributed. It runs in the MPI environments too, where zmqdist is not installed.
 """
 
 import itertools
@@ -15,176 +13,7 @@ from functools import partial
 from multiprocessing.connection import Client
 
 import numpy as np
-
-
-class Distributed:
-    """zmqdist and torch.distributed, which share their API."""
-
-    def __init__(self, dist, wrap, backend="gloo", empty=np.empty):
-        self.dist, self.wrap, self.empty = dist, wrap, empty
-        dist.init_process_group(backend)
-        self.rank, self.size, self.barrier = dist.get_rank(), dist.get_world_size(), dist.barrier
-
-    def broadcast(self, array, root):
-        return partial(self.dist.broadcast, self.wrap(array), root)
-
-    def all_reduce(self, array):
-        return partial(self.dist.all_reduce, self.wrap(array))
-
-    def all_gather(self, output, array):
-        return partial(self.dist.all_gather_single, self.wrap(output), self.wrap(array))
-
-    def all_gather_list(self, output, array):
-        outputs = [self.wrap(part) for part in np.split(output, self.size)]
-        return partial(self.dist.all_gather, outputs, self.wrap(array))
-
-    def reduce_scatter(self, output, array):
-        return partial(self.dist.reduce_scatter_single, self.wrap(output), self.wrap(array))
-
-    def all_to_all(self, output, array):
-        return partial(self.dist.all_to_all_single, self.wrap(output), self.wrap(array))
-
-    def send(self, array, peer):
-        return partial(self.dist.send, self.wrap(array), peer)
-
-    def recv(self, array, peer):
-        return partial(self.dist.recv, self.wrap(array), peer)
-
-    def values(self, value):
-        return partial(self.dist.all_gather_values, value)
-
-    def sum_value(self, value):
-        return partial(self.dist.all_reduce_value, value)
-
-    def async_all_reduce(self, array):
-        all_reduce, array = self.dist.all_reduce, self.wrap(array)
-        return lambda: all_reduce(array, async_op=True).wait()
-
-    def halo(self, output, array):
-        irecv, isend, peer = self.dist.irecv, self.dist.isend, 1 - self.rank
-        output, array = self.wrap(output), self.wrap(array)
-
-        def exchange():
-            receive, send = irecv(output, peer), isend(array, peer)
-            receive.wait()
-            send.wait()
-
-        return exchange
-
-    def broadcast_object(self, value, root):
-        broadcast = self.dist.broadcast_object_list
-
-        def call():
-            broadcast(box := [value], root)
-            return box[0]
-
-        return call
-
-    def all_gather_object(self, value):
-        all_gather, size = self.dist.all_gather_object, self.size
-
-        def call():
-            all_gather(values := [None] * size, value)
-            return values
-
-        return call
-
-
-class Mpi:
-    empty = staticmethod(np.empty)
-
-    def __init__(self):
-        from mpi4py import MPI
-
-        self.in_place, self.world = MPI.IN_PLACE, MPI.COMM_WORLD
-        self.rank, self.size, self.barrier = self.world.rank, self.world.size, self.world.Barrier
-
-    def broadcast(self, array, root):
-        return partial(self.world.Bcast, array, root)
-
-    def all_reduce(self, array):
-        return partial(self.world.Allreduce, self.in_place, array)
-
-    def all_gather(self, output, array):
-        return partial(self.world.Allgather, array, output)
-
-    all_gather_list = all_gather
-
-    def reduce_scatter(self, output, array):
-        return partial(self.world.Reduce_scatter_block, array, output)
-
-    def all_to_all(self, output, array):
-        return partial(self.world.Alltoall, array, output)
-
-    def send(self, array, peer):
-        return partial(self.world.Send, array, peer)
-
-    def recv(self, array, peer):
-        return partial(self.world.Recv, array, peer)
-
-    def values(self, value):
-        return partial(self.world.allgather, value)
-
-    all_gather_object = values
-
-    def sum_value(self, value):
-        return partial(self.world.allreduce, value)
-
-    def async_all_reduce(self, array):
-        all_reduce, in_place = self.world.Iallreduce, self.in_place
-        return lambda: all_reduce(in_place, array).Wait()
-
-    def halo(self, output, array):
-        irecv, isend, peer = self.world.Irecv, self.world.Isend, 1 - self.rank
-
-        def exchange():
-            receive, send = irecv(output, peer), isend(array, peer)
-            receive.Wait()
-            send.Wait()
-
-        return exchange
-
-    def broadcast_object(self, value, root):
-        return partial(self.world.bcast, value, root)
-
-
-def register_null_backend(torch):
-    """One that does nothing, to show what torch.distributed itself costs."""
-
-    class Done(torch.distributed.Work):
-        def wait(self, timeout=None):
-            return True
-
-    class Null(torch.distributed.ProcessGroup):
-        def allreduce(self, tensors, opts=None):
-            return Done()
-
-        def barrier(self, opts=None):
-            return Done()
-
-    torch.distributed.Backend.register_backend(
-        "null", lambda store, rank, size, timeout: Null(rank, size), devices=["cpu"]
-    )
-
-
-def connect(library):
-    if library == "mpi":
-        return Mpi()
-    if library in ("numpy", "shared"):
-        import zmqdist
-
-        empty = zmqdist.empty if library == "shared" else np.empty
-        return Distributed(zmqdist, lambda array: array, empty=empty)
-    import torch
-    import torch.distributed
-
-    if library == "tensors":
-        import zmqdist
-
-        return Distributed(zmqdist, torch.from_numpy)
-    if library == "null":
-        register_null_backend(torch)
-    return Distributed(torch.distributed, torch.from_numpy, backend=library)
+from libraries import COMPILED_CALLS, connect
 
 
 def pattern(rank, count):
@@ -217,8 +46,6 @@ def prepare(library, operation, size, inputs):
 
             output = np.ones_like(array)
             return [partial(shm.copy, output, array, size >= 2**23)]
-        case "unchecked_all_reduce":
-            return [library.all_reduce(array)]
         case "broadcast_object":
             value = record | {"weights": array} if size else record
             calls = [library.broadcast_object(value, root) for root in others]
@@ -230,6 +57,55 @@ def prepare(library, operation, size, inputs):
         case "all_gather_values" | "all_gather_object":
             call = (library.values if "values" in operation else library.all_gather_object)(record)
             assert [value["rank"] for value in call()] == list(others)
+            return [call]
+        case "broadcast_value" | "gather_values" | "scatter_values":
+            value = [record] * ranks if operation == "scatter_values" else record
+            calls = [library.on_objects(operation, value, root) for root in others]
+            for root, call in enumerate(calls):
+                received = call()
+                if operation != "gather_values":
+                    assert received["rank"] == root
+                elif root == rank:
+                    assert [each["rank"] for each in received] == list(others)
+            return calls
+        case "send_value":
+            send = library.on_objects("send_value", record, 1 - rank)
+            receive = library.on_objects("recv_value", 1 - rank)
+            send()
+            assert receive()["rank"] == 1 - rank
+            return [receive, send] if rank else [send, receive]
+        case "all_to_all_values":
+            call = library.on_objects(operation, [record | {"to": other} for other in others])
+            assert [(each["rank"], each["to"]) for each in call()] == [(n, rank) for n in others]
+            return [call]
+        case "isend_value":
+            call = library.swap_value(record)
+            assert call()["rank"] == 1 - rank
+            return [call]
+        case "Counter":
+            call = library.counter()
+            assert sorted(library.values(int(call()))()) == list(others)
+            return [call]
+        case "Lock":
+            return [library.lock()]
+        case "numba":
+            import numba
+
+            loop, array, output = numba.njit(library.compiled_all_reduce()), np.ones(1), np.zeros(1)
+            loop(array, output)  # ours is in place, and so doubles each time
+            assert (array[0], output[0]) in [(1, 2), (2.0**COMPILED_CALLS, 0)]
+            array[:] = 0
+            return [partial(loop, array, output)]
+        case "bfloat16":
+            tensor = library.wrap(np.ones(size // 2, np.float32)).bfloat16()
+            library.reduce_tensor(tensor)
+            assert (tensor == ranks).all()
+            return [partial(library.reduce_tensor, tensor.zero_())]
+        case "scan":
+            call = library.scan(array)
+            call()
+            assert np.array_equal(array, sum(pattern(other, count) for other in range(rank + 1)))
+            array[:] = 0
             return [call]
         case "all_reduce_value":
             call = library.sum_value(rank + 0.5)
@@ -257,9 +133,9 @@ def prepare(library, operation, size, inputs):
             assert np.array_equal(array, sum(pattern(other, count) for other in others))
             array[:] = 0  # so that repeating it does not overflow
             return [call]
-        case "halo":
+        case "halo" | "sendrecv":
             expected = pattern(1 - rank, count)
-        case "all_gather" | "all_gather_list":
+        case "all_gather":
             expected = np.concatenate([pattern(other, count) for other in others])
         case "reduce_scatter" | "all_to_all":
             mine = [np.split(pattern(other, count * ranks), ranks)[rank] for other in others]
@@ -279,7 +155,9 @@ def seconds_per_call(library, calls, repeats):
     start = time.perf_counter()
     for call in sequence:
         call()
-    return (time.perf_counter() - start) / len(sequence)
+    seconds = time.perf_counter() - start
+    library.barrier()  # MPICH serves a peer's lock only from inside a call
+    return seconds / len(sequence)
 
 
 def seconds_on_fresh_data(library, calls, repeats, inputs):
