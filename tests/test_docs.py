@@ -10,12 +10,21 @@ from pathlib import Path
 import pytest
 
 import zmqdist
+from tests.jobs import needs
 from zmqdist.host.variables import KNOWN
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def marks_for(code):
+    """Each process takes seconds to import these."""
+    used = [name for name in ("torch", "numba", "sklearn") if re.search(rf"\b{name}\b", code)]
+    return [needs(*used), pytest.mark.slow] if used else []
+
+
 SAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}")
+    pytest.param(code, id=f"{page.stem}-{number}", marks=marks_for(code))
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
@@ -24,8 +33,6 @@ SAMPLES = [
 @pytest.mark.parametrize("code", SAMPLES)
 def test_a_sample_runs(tmp_path, code):
     """One whose first line is `# zmqdist run -n N name.py` is run that way."""
-    if re.search(r"import .*(torch|autograd)", code):
-        pytest.importorskip("torch")
     (tmp_path / "sample.py").write_text(code)
     ranks = re.match(r"# zmqdist run -n (\d+)", code)
     launcher = ["-m", "zmqdist", "run", "-n", ranks[1]] if ranks else []

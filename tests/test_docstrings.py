@@ -26,7 +26,7 @@ def public_objects():
             continue
         for name in sorted(names):
             value = getattr(importlib.import_module(module), name)
-            if callable(value):
+            if callable(value) and value.__module__.startswith(("shm", "zmqdist")):
                 found.setdefault(id(value), (f"{module}.{name}", value))
             for base in value.__mro__ if inspect.isclass(value) else ():
                 ours = base.__module__.startswith(("shm", "zmqdist"))

@@ -1,5 +1,6 @@
 """Each way to install gives a package that works away from the checkout."""
 
+import shutil
 import subprocess
 import sys
 import venv
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+BUILT = (".*", "build", "*.egg-info", "*.so", "__pycache__")
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
 
 USER_SCRIPT = """
@@ -39,7 +41,9 @@ def test_the_example_runs_and_a_users_script_type_checks(tmp_path, source):
         target = f"git+{ROOT.as_uri()}"
     else:  # with no flag, `build` makes the wheel from the sdist
         only = ["--sdist"] if source == "sdist" else []
-        run(sys.executable, "-m", "build", *only, "--outdir", tmp_path, ROOT, cwd=tmp_path)
+        # A build writes into its source, which another tox environment may be building too.
+        copy = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(*BUILT))
+        run(sys.executable, "-m", "build", *only, "--outdir", tmp_path, copy, cwd=tmp_path)
         (target,) = tmp_path.glob("*.whl" if source == "wheel" else "*.tar.gz")
     home = tmp_path / "café and spaces"
     venv.create(home, with_pip=True)

@@ -8,7 +8,7 @@ import importlib as _importlib
 
 from zmqdist.host import shadowing as _shadowing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _NAMES_BY_MODULE = {
     "errors": (
@@ -34,15 +34,18 @@ _NAMES_BY_MODULE = {
         "is_nccl_available is_torchelastic_launched is_ucc_available is_xccl_available"
     ),
     "api.collectives": (
-        "all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all "
-        "all_to_all_single barrier broadcast gather monitored_barrier reduce reduce_scatter "
-        "reduce_scatter_single reduce_scatter_tensor scatter"
+        "all_gather all_gather_into_tensor all_gather_single all_to_all all_to_all_single barrier "
+        "broadcast gather monitored_barrier scatter"
     ),
-    "api.p2p": "P2POp batch_isend_irecv irecv isend probe recv send",
+    "api.reductions": (
+        "all_reduce reduce reduce_scatter reduce_scatter_single reduce_scatter_tensor scan"
+    ),
+    "api.p2p": "PROC_NULL P2POp batch_isend_irecv irecv isend probe recv send sendrecv",
+    "api.synchronization": "Counter Lock",
     "api.waiting": "wait_all wait_any",
     "api.values": (
-        "all_gather_values all_reduce_value broadcast_value gather_values recv_value "
-        "scatter_values send_value"
+        "all_gather_values all_reduce_value all_to_all_values broadcast_value gather_values "
+        "irecv_value isend_value recv_value scatter_values send_value"
     ),
     "api.objects": (
         "all_gather_object broadcast_object_list gather_object recv_object_list "
@@ -56,7 +59,7 @@ _NAMES_BY_MODULE = {
     "rpc.core.options": "RpcBackend",
     "rpc.api": "init_rpc remote",
 }
-_SUBMODULES = ("autograd", "collective_utils", "elastic", "optim", "rpc", "testing")
+_SUBMODULES = ("autograd", "collective_utils", "elastic", "futures", "optim", "rpc", "testing")
 
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 __all__ = sorted(_HOMES.keys() - {"breakpoint"})  # a star import must not hide the built-in
