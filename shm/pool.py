@@ -79,6 +79,8 @@ class _Lent:
 class HeldLoan:
     """A loan that lasts as long as this object."""
 
+    _pid: int | None = None  # if Ctrl-C interrupts `__init__`
+
     def __init__(self, lent: _Lent, loan: Loan) -> None:
         self.loan, self._lent, self._pid = loan, lent, os.getpid()
 

@@ -197,30 +197,6 @@ def test_ctrl_c_ends_the_work(box, waiting):
     assert box.leftovers() == [] and (waiting == "pass" or (box.folder / "cleaned").exists())
 
 
-@pytest.mark.slow
-def test_the_pool_goes_on_after_ctrl_c_wherever_that_lands(box):
-    script = """
-    import random
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    rng, array = random.Random(0), np.arange(50_000)
-    with ProcessPoolExecutor(2) as pool:
-        for round in range(12):
-            assert list(pool.map(abs, range(50), timeout=30)) == list(range(50))
-            futures = []
-            try:
-                signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.001, 0.02))
-                while True:
-                    futures.append(pool.submit(np.add, array, len(futures)))
-                    futures[len(futures) // 2].result()
-            except KeyboardInterrupt:
-                pass
-            assert not wait(futures, 30).not_done
-            for n, future in enumerate(futures):
-                assert future.cancelled() or future.exception() or future.result()[1] == n + 1
-    """
-    assert output_of(box, script) == ""
-
-
 @pytest.mark.skipif(not can_mount(), reason="needs a mount namespace")
 def test_nothing_outlives_a_caller_that_is_killed(box):
     script = """

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import reduction
 
 import pytest
@@ -52,6 +52,18 @@ def test_a_lock_whose_holder_has_gone_can_be_freed():
     assert not lock.acquire(blocking=False)
     cpython.free_after_fork(lock)
     assert lock.acquire(blocking=False)
+
+
+def test_a_future_that_was_left_locked_can_be_used_by_other_threads():
+    future = Future()
+    future._condition.acquire(), future._condition.acquire()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(cpython.release_lock_of, future).result(30)
+        completing = other.submit(future.set_result, 1)
+        assert not future.done()
+        cpython.release_lock_of(future)
+        completing.result(30)
+    assert future.result() == 1
 
 
 def test_a_function_runs_before_threads_are_joined_and_before_exit_handlers():

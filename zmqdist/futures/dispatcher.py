@@ -20,12 +20,13 @@ from typing import Any
 from shm.core import Journal
 from shm.reentry import is_held
 from zmqdist.base import clock
+from zmqdist.base.futures import Future
 from zmqdist.futures import messages, scheduling
 from zmqdist.futures.outcomes import Raised, broken
 from zmqdist.futures.payloads import Packer, Payload
 from zmqdist.futures.process import Batch, Worker
 from zmqdist.futures.scheduling import Settings
-from zmqdist.futures.work import Pace, Run, Waits, Work
+from zmqdist.futures.work import Pace, Run, Waits, Work, was_interrupted
 from zmqdist.host import folder
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.host.program import refuse_if_imported_by_multiprocessing
@@ -69,7 +70,7 @@ class Dispatcher:
         self._by_fd: dict[int, Worker] = {}
         self._completions: deque[Callable[[], None]] = deque()
         self._thread: Daemon | None = None
-        self._has_ended = threading.Event()
+        self._has_ended: Future[None] = Future()
         self._is_shut_down = self._cancels = self._is_asleep = self._has_leftovers = False
         self._broken: BaseException | None = None
         self._latest_map: tuple[Payload | None, Pace] = None, Pace()
@@ -110,6 +111,8 @@ class Dispatcher:
 
     def interrupt(self) -> None:
         """Cancel every task, even those that are running. The pool takes new ones afterwards."""
+        if was_interrupted():  # otherwise this may be a signal handler inside a future's method
+            self.waits.release_futures()
         with self._lock:
             self._cancel_queue(keeps_running=False)
             for worker in self._workers:
@@ -138,16 +141,20 @@ class Dispatcher:
         self._wake()
 
     def join(self) -> None:
-        with self._lock:
-            thread = self._thread
-        if thread and thread is not threading.current_thread():
-            try:
-                self._has_ended.wait()  # which, unlike `join`, can be tried again after Ctrl-C
-            except KeyboardInterrupt:
-                self.interrupt()
-                raise
-            thread.join()
-            self._thread = None
+        if self._thread is threading.current_thread():
+            return
+        try:
+            self.waits.release_futures()
+            with self._lock:
+                thread = self._thread
+            if not thread:
+                return
+            self._has_ended.wait()  # which, unlike `join`, can be tried again after Ctrl-C
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
+        thread.join()
+        self._thread = None
 
     def _wake(self) -> None:
         if self._thread:
@@ -211,7 +218,7 @@ class Dispatcher:
             try:
                 self._close()
             finally:
-                self._has_ended.set()
+                self._has_ended.set_result(None)
                 closer()
 
     def _step(self) -> bool:

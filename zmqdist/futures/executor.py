@@ -18,7 +18,7 @@ from zmqdist.futures import worker
 from zmqdist.futures.dispatcher import Dispatcher
 from zmqdist.futures.mapping import Map
 from zmqdist.futures.scheduling import Settings
-from zmqdist.futures.work import Future, Pace, Submitted
+from zmqdist.futures.work import Future, Pace, Submitted, was_interrupted
 from zmqdist.host import topology
 from zmqdist.host.descriptors import make_room_for
 from zmqdist.host.threads import refuse_if_patched
@@ -105,11 +105,13 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         future: Future[T] = Future(dispatcher.waits)
         with dispatcher.waits:
             dispatcher.refuse_if_closed()
+            work = Submitted(future, self._pace, dispatcher.waits)
             try:
-                run = Submitted(future, self._pace).pack(dispatcher.packer, fn, args, kwargs)
+                run = work.pack(dispatcher.packer, fn, args, kwargs)
             except Exception as error:
                 future.set_exception(error)
             else:
+                dispatcher.waits.futures.add(future)
                 dispatcher.put(run)
         return future
 
@@ -184,9 +186,10 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
             wait: Return only then.
             cancel_futures: Cancel the tasks that have not been given to a worker.
         """
-        self._dispatcher.shut_down(cancel_futures)
         if isinstance(sys.exc_info()[1], KeyboardInterrupt):
-            self._dispatcher.interrupt()
+            self.kill_workers()
+        else:
+            self._dispatcher.shut_down(cancel_futures)
         if wait:
             self._dispatcher.join()
 
@@ -221,7 +224,7 @@ def _finish_pools() -> None:
     """Pending tasks finish before the program's exit handlers run, unless Ctrl-C has ended it."""
     for dispatcher in (dispatchers := list(_dispatchers)):
         dispatcher.shut_down()
-        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        if was_interrupted():
             dispatcher.interrupt()
     for dispatcher in dispatchers:
         dispatcher.join()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import itertools
 import math
+import queue
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
@@ -22,6 +24,7 @@ from zmqdist.serialization.sent_globals import Context
 _PASSIVE = (list, tuple, range, itertools.repeat)
 """Iterating over these runs none of the program's code, which could change an earlier item."""
 _LONGEST_RUN = 2**13
+_LONGEST_WAIT = 0.25  # a signal that comes just before a wait does not end it
 _RUN_SECONDS = 0.002  # tasks are queued at least this often, so that workers can begin
 
 
@@ -65,7 +68,9 @@ class Map(Work):
         self._contexts: dict[object, Context] = {}
         self._taken = self._finished = 0
         self._ready: dict[int, list[Any]] = {}
-        self._arrival = threading.Condition(threading.RLock())
+        self._lock = threading.RLock()
+        self._arrival: queue.SimpleQueue[None] = queue.SimpleQueue()
+        """Wakes the reader. Unlike a `Condition`, Ctrl-C cannot leave it locked."""
         self._bar = _progress_bar(iterables) if progress else None
         try:
             packer = self._packer
@@ -117,14 +122,15 @@ class Map(Work):
                 self.abandon()
 
     def complete(self, first: int, outcomes: list[Any]) -> None:
-        with self._arrival:
+        with self._lock:
             self._finished += len(outcomes)
             if self._bar is not None:
                 self._bar.update(len(outcomes))
                 self._close_bar_if_finished()
             if not self.is_abandoned:
                 self._ready[first] = outcomes
-                self._arrival.notify()
+                if self._arrival.empty():
+                    self._arrival.put(None)
 
     def _refill(self, count: float) -> None:
         """If the items or the pool raise, the results that come before that are yielded first."""
@@ -136,11 +142,11 @@ class Map(Work):
             self.complete(self._taken - 1, [Raised(error)])
 
     def _await(self, position: int, deadline: float) -> list[Any]:
-        if position not in self._ready:
-            seconds = min(deadline - clock.monotonic(), threading.TIMEOUT_MAX)
-            with self._dispatcher.waits, self._arrival:
-                if not self._arrival.wait_for(lambda: position in self._ready, seconds):
+        while position not in self._ready:
+            with self._dispatcher.waits, contextlib.suppress(queue.Empty):
+                if (seconds := deadline - clock.monotonic()) <= 0:
                     raise concurrent.futures.TimeoutError(f"the map has no result {position} yet")
+                self._arrival.get(timeout=min(seconds, _LONGEST_WAIT))
         return self._ready.pop(position)
 
     def abandon(self) -> None:

@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from shm.core import are_constants
 from zmqdist.futures.messages import EACH_TASK, ONE
 from zmqdist.futures.outcomes import Raised
 from zmqdist.futures.payloads import Packer, Payload
+from zmqdist.private.cpython import release_lock_of
 from zmqdist.serialization.sent_globals import Context
 
 T = TypeVar("T")
@@ -85,14 +87,29 @@ class Waits:
 
     def __init__(self, interrupt: Callable[[], None]) -> None:
         self._interrupt, self._pid = interrupt, os.getpid()
+        self.futures: set[Future[Any]] = set()
+        """Those that the pool's thread has not finished with."""
+
+    def is_in_child(self) -> bool:
+        return os.getpid() != self._pid
 
     def __enter__(self) -> None:
-        if os.getpid() != self._pid:
+        if self.is_in_child():
             raise RuntimeError("a pool belongs to the process that made it, not to a forked child")
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is KeyboardInterrupt:
             self._interrupt()
+
+    def release_futures(self) -> None:
+        """Unlock those that Ctrl-C has left locked by this thread, which would block the pool's."""
+        for future in self.futures.copy():
+            release_lock_of(future)
+
+
+def was_interrupted() -> bool:
+    """Whether this thread is handling Ctrl-C, or that has ended the program or the last cell."""
+    return isinstance(sys.exc_info()[1] or getattr(sys, "last_value", None), KeyboardInterrupt)
 
 
 class Future(concurrent.futures.Future[T]):
@@ -102,21 +119,26 @@ class Future(concurrent.futures.Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         try:
-            if not self.done():
-                with self._waits:
-                    super().exception(timeout)
+            self.exception(timeout)
             return super().result()
         finally:
             del self  # which the exception's traceback would keep in a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        with contextlib.nullcontext() if self.done() else self._waits:
-            return super().exception(timeout)
+        waits = self._waits
+        with contextlib.nullcontext() if waits.is_in_child() and self.done() else waits:
+            try:
+                return super().exception(timeout)
+            except RuntimeError as error:
+                # After Ctrl-C at the start of `Condition.wait`, the lock is released twice.
+                if isinstance(error.__context__, KeyboardInterrupt):
+                    raise error.__context__ from None
+                raise
 
 
 class Submitted(Work):
-    def __init__(self, future: Future[Any], pace: Pace) -> None:
-        self.pace, self._future = pace, future
+    def __init__(self, future: Future[Any], pace: Pace, waits: Waits) -> None:
+        self.pace, self._future, self._unfinished = pace, future, waits.futures
 
     def pack(self, packer: Packer, function: object, args: Any, kwargs: dict[str, Any]) -> Run:
         """The usual small task, a plain function of numbers and strings, needs no pickling."""
@@ -133,17 +155,23 @@ class Submitted(Work):
                 self.is_running = self._future.set_running_or_notify_cancel()
             except RuntimeError:  # Ctrl-C has come between that call and this note of it
                 self.is_running = self._future.running()
-            self.is_abandoned = not self.is_running
+            if not self.is_running:
+                self.is_abandoned = True
+                self._unfinished.discard(self._future)
         return self.is_running
 
     def complete(self, first: int, outcomes: list[Any]) -> None:
-        with contextlib.suppress(concurrent.futures.InvalidStateError):  # it is done already
+        try:
             if not self.begin():
                 return
             if type(outcome := outcomes[0]) is Raised:
                 self._future.set_exception(outcome.error)
             else:
                 self._future.set_result(outcome)
+        except concurrent.futures.InvalidStateError:  # it is done already
+            pass
+        finally:
+            self._unfinished.discard(self._future)
 
     def cancel(self, first: int) -> None:
         self._future.cancel()

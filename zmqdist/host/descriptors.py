@@ -17,6 +17,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class Descriptor:
     """Closes a descriptor when it is collected."""
 
+    _fd = -1  # if Ctrl-C interrupts `__init__`
+
     def __init__(self, fd: int) -> None:
         self._fd = fd
 
@@ -24,7 +26,8 @@ class Descriptor:
         return self._fd
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self._fd)
+        if self._fd >= 0:
+            close(self._fd)
 
 
 def file_in_memory(name: bytes) -> Descriptor:

@@ -195,6 +195,7 @@ class Rank:
         self.process.wait()
         self.ended = True
         self.close_pipes()
+        self.readers = {}  # a cycle, whose collection would run `Popen.__del__` on any thread
         with contextlib.suppress(BrokenPipeError):
             for tagger in self.taggers:
                 tagger.finish()

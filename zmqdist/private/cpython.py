@@ -9,12 +9,20 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from shm.reentry import is_held
+
 # threading
 
 
 def free_after_fork(lock: Any) -> None:
     """Release a lock whose holder has stayed with the parent. Others keep their reference to it."""
     lock._at_fork_reinit()
+
+
+def release_lock_of(future: Any) -> None:
+    """If this thread holds it. Ctrl-C can leave a future of `concurrent.futures` locked."""
+    while is_held(future._condition):
+        future._condition.release()
 
 
 def before_joining_threads(function: Callable[[], object]) -> None:
