@@ -45,6 +45,6 @@ def moments(points, most, seed):
 
 def _is_in_finalizer(frame):
     """Python only prints what is raised there."""
-    while frame and frame.f_code.co_name not in ("__del__", "_drop", "remove"):
+    while frame and frame.f_code.co_name not in ("__del__", "_drop", "remove", "_remove"):
         frame = frame.f_back
     return frame is not None

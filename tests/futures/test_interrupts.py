@@ -86,6 +86,23 @@ def test_the_pool_goes_on_after_ctrl_c(name):
             assert (pool.submit(np.add, ARRAY, at).result(30) == ARRAY + at).all(), at
 
 
+def test_ctrl_c_while_the_pool_opens_leaves_it_usable():
+    def run(at):
+        send = partial(signal.raise_signal, signal.SIGINT)
+        with ProcessPoolExecutor(1) as pool:
+            try:
+                points = with_handler(lambda: pool.submit(abs, 1), send, at)
+            except KeyboardInterrupt:
+                points = None
+            assert pool.submit(abs, -2).result(30) == 2
+        return points
+
+    run(None)
+    for at in moments(run(None), 3 * MOMENTS, "opening"):
+        points = run(at)
+        assert points is None or points < at, "Ctrl-C was lost"
+
+
 def test_a_dead_worker_leaves_no_finalizer_that_could_swallow_ctrl_c():
     """The garbage collector would run `Popen.__del__` on any thread, and ignore what it raises."""
     gc.disable()

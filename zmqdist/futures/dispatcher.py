@@ -27,7 +27,7 @@ from zmqdist.futures.payloads import Packer, Payload
 from zmqdist.futures.process import Batch, Worker
 from zmqdist.futures.scheduling import Settings
 from zmqdist.futures.work import Pace, Run, Waits, Work, was_interrupted
-from zmqdist.host import folder
+from zmqdist.host import folder, interrupts
 from zmqdist.host.lifetime import Closer, Stage
 from zmqdist.host.program import refuse_if_imported_by_multiprocessing
 from zmqdist.host.threads import Daemon
@@ -97,7 +97,8 @@ class Dispatcher:
         with self._lock:
             self.refuse_if_closed()
             if not self._thread:
-                self._open()
+                with interrupts.postponed():  # or its thread could be started twice
+                    self._open()
             self._queue.append(run)
             try:
                 if not is_reentered:

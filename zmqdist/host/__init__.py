@@ -9,5 +9,6 @@ folder.py       the private folder that holds this user's sockets
 descriptors.py  refuses new sockets when few file descriptors are left
 lifetime.py     closes groups and stores at exit, and disables them in a forked child
 threads.py      threads that work in exit handlers and under gevent
+interrupts.py   postpones Ctrl-C, or sets its handler
 shadowing.py    explains the error when a user's own `shm.py` hides our package
 """

@@ -18,7 +18,6 @@ task.py         a function with its arguments, on its way to the ranks
 inheritance.py  passes on what `multiprocessing` would: locks, queues and shared tensors
 settings.py     passes on logging, warning filters and libraries' process-wide settings
 logging_settings.py  the part of those that concerns logging
-interrupts.py   sets the handler for Ctrl-C around a task
 
 In a rank's process:
 

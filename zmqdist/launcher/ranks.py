@@ -14,8 +14,8 @@ from typing import Any, NoReturn, TypeVar
 
 from zmqdist.base import clock
 from zmqdist.errors import DistError, ProcessFailedError
+from zmqdist.host import interrupts
 from zmqdist.host.lifetime import Closer, Stage
-from zmqdist.launcher import interrupts
 from zmqdist.launcher import task as tasks
 from zmqdist.launcher.job import NOTICE_SECONDS, SHUTDOWN_SECONDS, Job
 from zmqdist.launcher.rank import Rank
@@ -262,23 +262,14 @@ class Ranks:
             self._closer()
             raise
 
-    @contextlib.contextmanager
-    def _counting_interrupts(self) -> Iterator[None]:
+    def _counting_interrupts(self) -> contextlib.AbstractContextManager[None]:
         """Count Ctrl-C instead of raising it, which could lose a report that is half read."""
         self._interrupts = 0
 
         def count(*_: object) -> None:
             self._interrupts += 1
 
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if not on_main_thread or interrupts.handler() is not signal.default_int_handler:
-            yield
-            return
-        try:
-            interrupts.set_handler(count)
-            yield
-        finally:
-            interrupts.set_handler(signal.default_int_handler)
+        return interrupts.handled_by(count)
 
 
 def _shut_down(job: Job) -> None:

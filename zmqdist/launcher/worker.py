@@ -7,8 +7,8 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 
+from zmqdist.host import interrupts
 from zmqdist.host.descriptors import Descriptor
-from zmqdist.launcher import interrupts
 from zmqdist.launcher import task as tasks
 from zmqdist.launcher.task import Mode
 from zmqdist.serialization import frame, kept_globals

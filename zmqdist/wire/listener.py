@@ -7,6 +7,7 @@ import weakref
 import zmq
 
 from zmqdist.errors import DistNetworkError
+from zmqdist.host import interrupts
 from zmqdist.host.descriptors import Descriptor
 from zmqdist.wire.endpoint import PathGuard, address_in_use, ipc_path
 from zmqdist.wire.sockets import FLUSH_MS, Context, bind, new_socket
@@ -27,7 +28,8 @@ class Listener:
             for name, value in {"router_mandatory": 1, "backlog": 1024, **options}.items():
                 setattr(self.socket, name, value)
             self._guard = PathGuard(path) if path else None
-            self._fds = [self._bind(endpoint), *([self._guard.fd] if self._guard else [])]
+            with interrupts.postponed():  # closing would wait for a monitor that is half made
+                self._fds = [self._bind(endpoint), *([self._guard.fd] if self._guard else [])]
             if path:
                 os.chmod(path, 0o600)
         except BaseException:
