@@ -12,6 +12,7 @@ import pytest
 import zmqdist as dist
 from tests.collectives.scenarios import interrupt
 from tests.jobs import needs
+from tests.namespaces import LINK_SECOND_HOST
 from zmqdist import ReduceOp
 
 pytestmark = needs("torch")
@@ -246,12 +247,7 @@ def under_torchrun():
 
 
 # Runs in a new namespace of its own, whose only link leads to the second host's.
-TWO_HOSTS = """
-set -e
-mount -t tmpfs tmpfs /run
-mkdir /run/netns
-ip netns add second
-ip link add eth0 type veth peer name eth0 netns second
+TWO_HOSTS = f"""{LINK_SECOND_HOST}
 host='ip link set lo up; ip address add 10.77.0.$0/24 dev eth0; ip link set eth0 up
 mount -t tmpfs tmpfs /dev/shm
 exec "$PYTHON" -m torch.distributed.run --nnodes 2 --node-rank $(($0 - 1)) --nproc-per-node $0 \

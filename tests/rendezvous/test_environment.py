@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import zmqdist as dist
+from tests.namespaces import LINK_SECOND_HOST
 from zmqdist.rendezvous.environment import find_launcher
 from zmqdist.wire import endpoint as endpoints
 
@@ -76,12 +77,7 @@ def test_only_the_hosts_own_name_on_loopback_means_every_address(
 
 
 # Runs in new namespaces, whose only link leads to the second host's.
-TWO_HOSTS = """
-set -e
-mount -t tmpfs tmpfs /run
-mkdir /run/netns
-ip netns add second
-ip link add eth0 type veth peer name eth0 netns second
+TWO_HOSTS = f"""{LINK_SECOND_HOST}
 host='ip link set lo up; ip address add 10.77.0.$0/24 dev eth0; ip link set eth0 up
 hostname node$0; echo "$1 node1" > /run/hosts$0; mount --bind /run/hosts$0 /etc/hosts
 RANK=$(($0 - 1)) exec "$PYTHON" -c "$CODE"'

@@ -11,7 +11,8 @@ from typing import Any, Generic, TypeVar
 
 from zmqdist.base.units import Timeout, to_duration
 
-_SIGNAL_SECONDS = 0.25
+SIGNAL_SECONDS = 0.25
+"""The longest wait. A signal that comes just before it, or to another thread, does not end it."""
 T = TypeVar("T")
 U = TypeVar("U")
 _log = logging.getLogger(__name__)
@@ -179,9 +180,8 @@ class Future(Generic[T]):
             return True
         run_postponed_callbacks()
         left = math.inf if seconds is None else seconds
-        # A signal does not end the wait if it comes just before it, or goes to another thread.
         is_main = threading.get_ident() == threading.main_thread().ident
-        most = _SIGNAL_SECONDS if is_main else threading.TIMEOUT_MAX
+        most = SIGNAL_SECONDS if is_main else threading.TIMEOUT_MAX
         try:
             while not self._pending.acquire(timeout=min(left, most)) and left > most:
                 left -= most

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from shm.core import are_constants
 from zmqdist.base import clock
+from zmqdist.base.futures import SIGNAL_SECONDS
 from zmqdist.futures.dispatcher import Dispatcher
 from zmqdist.futures.messages import EACH_BATCH, EACH_TASK, ONE
 from zmqdist.futures.outcomes import Raised
@@ -24,7 +25,6 @@ from zmqdist.serialization.sent_globals import Context
 _PASSIVE = (list, tuple, range, itertools.repeat)
 """Iterating over these runs none of the program's code, which could change an earlier item."""
 _LONGEST_RUN = 2**13
-_LONGEST_WAIT = 0.25  # a signal that comes just before a wait does not end it
 _RUN_SECONDS = 0.002  # tasks are queued at least this often, so that workers can begin
 
 
@@ -146,7 +146,7 @@ class Map(Work):
             with self._dispatcher.waits, contextlib.suppress(queue.Empty):
                 if (seconds := deadline - clock.monotonic()) <= 0:
                     raise concurrent.futures.TimeoutError(f"the map has no result {position} yet")
-                self._arrival.get(timeout=min(seconds, _LONGEST_WAIT))
+                self._arrival.get(timeout=min(seconds, SIGNAL_SECONDS))
         return self._ready.pop(position)
 
     def abandon(self) -> None:
